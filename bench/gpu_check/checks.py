@@ -139,7 +139,9 @@ def _logged(command: list[str], log: Path, **environment: str) -> tuple[int, str
     with log.open("w") as file:
         # Not from the root: its `kernels` folder would hide the package of that name from transformers.
         settings = {**os.environ, "PYTHONUNBUFFERED": "1", **environment}
-        status = subprocess.call(command, stdout=file, stderr=file, cwd=ROOT / "tests", env=settings)
+        status = subprocess.call(
+            command, stdout=file, stderr=file, cwd=ROOT / "tests" / "support", env=settings
+        )
     return status, log.read_text(errors="replace")
 
 

@@ -98,9 +98,9 @@ def _prepare_environment(links: Path, rehearsal: bool) -> None:
     """Child processes import this checkout, without its root on their path."""
     for package in ("bench", "chunked_attn", "kernels/chunked_attn_kernels"):
         (links / Path(package).name).symlink_to(ROOT / package)
-    paths = [str(links), str(ROOT / "tests"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    paths = [str(links), str(ROOT / "tests" / "support"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     os.environ["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in paths if path)
-    sys.path.append(str(ROOT / "tests"))
+    sys.path.append(str(ROOT / "tests" / "support"))
     os.environ["TRITON_INTERPRET"] = "1" if rehearsal else "0"
     os.environ["CHUNKED_ATTN_SELF_CHECK"] = "0"  # it would stop a wrong kernel before its error is measured
     os.environ.setdefault("OMP_NUM_THREADS", "2")

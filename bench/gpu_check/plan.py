@@ -47,7 +47,8 @@ def log_path(folder: Path, name: str) -> Path:
 
 def _test_files() -> dict[str, Path]:
     """Those that run on the GPU, with the kernels' own tests before the layers'."""
-    files = sorted((ROOT / "tests").rglob("test_*.py"), key=lambda file: (len(file.parts), file))
+    first = ("operators", "kernels")
+    files = sorted((ROOT / "tests").rglob("test_*.py"), key=lambda f: (f.parent.name not in first, f))
     takes_device = re.compile(r"^def \w+\([^)]*\bdevice\b[^)]*\):", re.MULTILINE)
     return {file.stem: file for file in files if takes_device.search(file.read_text())}
 

@@ -39,7 +39,7 @@ def _enter(device: str, rehearsal: bool) -> torch.device:
     # transformers would take the root's `kernels` folder for the package of that name.
     sys.path[:] = [path for path in sys.path if Path(path).resolve() != ROOT]
     if rehearsal:
-        sys.path.append(str(ROOT / "tests"))
+        sys.path.append(str(ROOT / "tests" / "support"))
         import_module("strict").install()  # Triton's own interpreter cannot multiply bf16
     return torch.device(device)
 

@@ -9,7 +9,7 @@ import sys
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 PARENTS = {"chunked_attn": ROOT, "bench": ROOT, "chunked_attn_kernels": ROOT / "kernels"}
 
 

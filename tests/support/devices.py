@@ -1,4 +1,7 @@
-"""Without a GPU, every kernel that a test launches runs under the strict interpreter."""
+"""A pytest plugin. Without a GPU, every kernel that a test launches runs under the strict interpreter.
+
+As tests/conftest.py it would put tests/ on sys.path, where bench/ and kernels/ would pass for packages.
+"""
 
 import importlib.util
 import os

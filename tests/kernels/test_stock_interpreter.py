@@ -2,10 +2,9 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from checkout import child_environment
+from checkout import ROOT, child_environment
 
 SCRIPT = """
 import sys
@@ -56,7 +55,7 @@ for got, want in zip(layer_parts("triton"), layer_parts("torch")):
 def test_every_kernel_runs_without_the_strict_interpreter():
     result = subprocess.run(
         [sys.executable, "-c", SCRIPT],
-        cwd=Path(__file__).parent,
+        cwd=ROOT / "tests" / "support",
         env=child_environment(TRITON_INTERPRET="1"),
         capture_output=True,
         text=True,
