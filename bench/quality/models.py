@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from chunked_attn import nn
-from chunked_attn.nn._recurrent import level_scales
+from chunked_attn.nn._layers.recurrent import level_scales
 
 from .task import UNSCORED, Examples, Predictor, Task, mean
 

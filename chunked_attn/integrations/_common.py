@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from .. import _validation
 from ..functional import decode_step, linear_attention
 from ..nn import Cache
-from ..nn._layer import Layer
+from ..nn._base.layer import Layer
 
 NO_STATE = (
     "this cache cannot be continued: the call that filled it recorded gradients, so the chunked-attn layers "

@@ -1,14 +1,15 @@
 """Layers with one calling convention, their cache, and a small language model."""
 
-from ._cache import Cache
-from ._config import CausalLMConfig
-from ._convert import to_log_linear
-from ._deltanet import DeltaNet, GatedDeltaNet, LogLinearGatedDeltaNet
-from ._linear import LinearAttention, LogLinearAttention
-from ._mamba2 import LogLinearMamba2, Mamba2
-from ._model import CausalLM
-from ._multihead import MultiheadAttention
-from ._softmax import SoftmaxAttention
+from . import _pickles
+from ._base.cache import Cache
+from ._layers.convert import to_log_linear
+from ._layers.deltanet import DeltaNet, GatedDeltaNet, LogLinearGatedDeltaNet
+from ._layers.linear import LinearAttention, LogLinearAttention
+from ._layers.mamba2 import LogLinearMamba2, Mamba2
+from ._layers.multihead import MultiheadAttention
+from ._layers.softmax import SoftmaxAttention
+from ._lm.config import CausalLMConfig
+from ._lm.model import CausalLM
 
 __all__ = [
     "Cache",
@@ -25,3 +26,5 @@ __all__ = [
     "SoftmaxAttention",
     "to_log_linear",
 ]
+
+_pickles.keep_paths()

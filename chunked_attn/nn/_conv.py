@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .. import _validation
 from ..distributed import _overlap
 from . import _conv_torch, _dispatch, _parts, _rows
-from ._batch import Batch
+from ._base.batch import Batch
 
 
 @torch.library.custom_op("chunked_attn::conv", mutates_args=())

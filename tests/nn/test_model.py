@@ -7,7 +7,7 @@ from helpers import assert_close
 from layer_cases import OPTIONS, assert_same, every_layer, make_model
 
 from chunked_attn import nn
-from chunked_attn.nn._sampling import Sampler
+from chunked_attn.nn._lm.sampling import Sampler
 
 MASK = torch.tensor([[1] * 6, [0] * 2 + [1] * 4, [1] * 3 + [0] * 3])
 

@@ -38,6 +38,17 @@ def test_stored_files_still_give_their_logits(cache, device):
     assert_close(model(ids, mask, cache=cache)[:, -1], torch.tensor(expected["last_logits"]), 1e-5)
 
 
+@torch.no_grad()
+def test_stored_pickles_of_whole_modules_still_run():
+    saved = torch.load(STORED / "modules.pt", weights_only=False)
+    model, ids, x, cache = saved["model"], saved["input_ids"], saved["x"], nn.Cache()
+    logits = torch.cat([model(ids[:, :-1], cache=cache), model(ids[:, -1:], cache=cache)], 1)
+    assert_close(logits, saved["logits"], 1e-5)
+    assert_close(saved["attention"](x, x, x, is_causal=True)[0], saved["y"], 1e-5)
+    with torch.serialization.safe_globals([nn.CausalLMConfig]):
+        assert torch.load(STORED / "config.pt", weights_only=True) == model.config
+
+
 @pytest.mark.parametrize(("tied", "dtype"), [(False, torch.float64), (True, torch.bfloat16)])
 def test_round_trip(tied, dtype, tmp_path):
     model = make_model(dtype=dtype, tie_embeddings=tied)
@@ -132,7 +143,7 @@ def test_foreign_or_damaged_files(name, old, new, message, protected, tmp_path):
 
 def test_a_cache_of_a_later_format_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("chunked_attn.nn._cache._FORMAT_VERSION", 2)
+        patch.setattr("chunked_attn.nn._base.cache._FORMAT_VERSION", 2)
         torch.save(nn.Cache(), tmp_path / "cache.pt")
     with pytest.raises(ValueError, match="saved in format 2"):
         torch.load(tmp_path / "cache.pt", weights_only=True)

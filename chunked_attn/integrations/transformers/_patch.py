@@ -11,7 +11,7 @@ import transformers
 from transformers.masking_utils import create_causal_mask
 
 from ...functional import Backend
-from ...nn import _checks
+from ...nn._base import checks
 from . import _documents, _functions
 
 _CONV = ("causal_conv1d_fn", "causal_conv1d_update")
@@ -59,13 +59,13 @@ def patch(models: str | Iterable[str] | None = None, *, backend: Backend = "auto
     Raises:
         RuntimeError: If transformers lacks a hook of one of them. Nothing is patched then.
     """
-    _checks.one_of("backend", backend, ("auto", "triton", "torch"))
+    checks.one_of("backend", backend, ("auto", "triton", "torch"))
     if models is None:
         names = [name for name in MODELS if _installed(name)]
     else:
         names = list(dict.fromkeys([models] if isinstance(models, str) else models))
     for name in names:
-        _checks.one_of("models", name, tuple(MODELS))
+        checks.one_of("models", name, tuple(MODELS))
     if problems := [f"{name} {problem}" for name in names for problem in _problems(name)]:
         raise RuntimeError(
             f"chunked-attn cannot patch transformers {transformers.__version__}, and has changed nothing: "

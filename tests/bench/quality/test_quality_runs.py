@@ -53,10 +53,10 @@ def test_every_model_of_the_paper_presets_can_be_built(task):
 
 @pytest.mark.parametrize("name", TWINS)
 def test_level_weights_are_those_that_the_operator_gets(name, monkeypatch):
-    from chunked_attn.nn import _recurrent
+    from chunked_attn.nn._layers import recurrent
 
-    task, given, attend = PRESETS["recency"]["tiny"], [], _recurrent.attend
-    monkeypatch.setattr(_recurrent, "attend", lambda *a, **k: given.append(a[4]) or attend(*a, **k))
+    task, given, attend = PRESETS["recency"]["tiny"], [], recurrent.attend
+    monkeypatch.setattr(recurrent, "attend", lambda *a, **k: given.append(a[4]) or attend(*a, **k))
     model, examples = models.build(task, name, 8, 0), task.examples(stream("test"), 4)
     with torch.no_grad():
         for parameter in model.parameters():

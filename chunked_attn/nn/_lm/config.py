@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from . import _checks
-from ._deltanet import DeltaNet, GatedDeltaNet, LogLinearGatedDeltaNet
-from ._layer import Layer
-from ._linear import LinearAttention, LogLinearAttention
-from ._mamba2 import LogLinearMamba2, Mamba2
-from ._softmax import SoftmaxAttention
+from .._base import checks
+from .._base.layer import Layer
+from .._layers.deltanet import DeltaNet, GatedDeltaNet, LogLinearGatedDeltaNet
+from .._layers.linear import LinearAttention, LogLinearAttention
+from .._layers.mamba2 import LogLinearMamba2, Mamba2
+from .._layers.softmax import SoftmaxAttention
 
 LAYERS: dict[str, type[Layer]] = {
     layer._kind: layer
@@ -49,7 +49,7 @@ class CausalLMConfig:
     tie_embeddings: bool = False
 
     def __post_init__(self) -> None:
-        _checks.positive(
+        checks.positive(
             vocab_size=self.vocab_size,
             hidden_size=self.hidden_size,
             num_layers=self.num_layers,
@@ -62,9 +62,9 @@ class CausalLMConfig:
                 f"layer_types must name 1 to num_layers = {self.num_layers} layers, got {len(types)}"
             )
         for name in types:
-            _checks.one_of("each of layer_types", name, LAYERS)
+            checks.one_of("each of layer_types", name, LAYERS)
         for name in self.layer_options:
-            _checks.one_of("each key of layer_options", name, dict.fromkeys(types))
+            checks.one_of("each key of layer_options", name, dict.fromkeys(types))
         object.__setattr__(self, "layer_types", types)
         if self.intermediate_size is None:
             object.__setattr__(self, "intermediate_size", -(-self.hidden_size // 24) * 64)

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..distributed._agreement import Call, agree, check_kernels, describe, read_bounds, uncompiled
-from ._batch import Batch, Slots, indices
+from ...distributed._agreement import Call, agree, check_kernels, describe, read_bounds, uncompiled
+from .batch import Batch, Slots, indices
 
 if TYPE_CHECKING:
-    from ._layer import Layer
+    from .layer import Layer
 
 
 def refuse(**arguments: object) -> None:

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..functional import Backend
-from . import _checks
-from ._batch import Batch
-from ._layer import Device
-from ._parts import wide
-from ._projected import Projected
-from ._recurrent import step_size_bias
+from ...functional import Backend
+from .._base import checks
+from .._base.batch import Batch
+from .._base.layer import Device
+from .._parts import wide
+from .projected import Projected
+from .recurrent import step_size_bias
 
 
 class GatedDeltaNet(Projected):
@@ -55,12 +55,12 @@ class GatedDeltaNet(Projected):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(hidden_size, num_heads, head_dim, layer_idx, backend, chunk_size)
-        _checks.one_of("output_gate_activation", output_gate_activation, ("swish", "silu", "sigmoid"))
+        checks.one_of("output_gate_activation", output_gate_activation, ("swish", "silu", "sigmoid"))
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         head_dim = head_dim or max(3 * hidden_size // (4 * num_heads), 1)
         self._build(
             head_dim,
-            _checks.whole("head_dim * expand_v", head_dim * expand_v),
+            checks.whole("head_dim * expand_v", head_dim * expand_v),
             num_v_heads,
             conv_size=conv_size if use_short_conv else None,
             conv_bias=conv_bias,
@@ -118,12 +118,12 @@ class DeltaNet(GatedDeltaNet):
         use_gate: bool = False,
         **options: Any,
     ) -> None:
-        _checks.positive(hidden_size=hidden_size, num_heads=num_heads, head_dim=head_dim)
+        checks.positive(hidden_size=hidden_size, num_heads=num_heads, head_dim=head_dim)
         name, base = (
             ("head_dim", head_dim) if head_dim else ("hidden_size / num_heads", hidden_size / num_heads)
         )
-        K = _checks.whole(f"{name} * expand_k", base * expand_k)
-        V = _checks.whole(f"{name} * expand_v", base * expand_v)
+        K = checks.whole(f"{name} * expand_k", base * expand_k)
+        V = checks.whole(f"{name} * expand_v", base * expand_v)
         super().__init__(
             hidden_size, num_heads, K, expand_v=V / K, use_decay=False, use_gate=use_gate, **options
         )

@@ -7,18 +7,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..functional import Backend
-from . import _checks
-from ._batch import Batch
-from ._layer import Device, Layout
-from ._projected import Projected
+from ...functional import Backend
+from .._base import checks
+from .._base.batch import Batch
+from .._base.layer import Device, Layout
+from .projected import Projected
 
 FeatureMap = str | Callable[[Tensor], Tensor]
 
 
 def check_feature_map(feature_map: FeatureMap) -> None:
     if not callable(feature_map):
-        _checks.one_of("feature_map (if not a callable)", feature_map, ("elu", "identity"))
+        checks.one_of("feature_map (if not a callable)", feature_map, ("elu", "identity"))
 
 
 def features(feature_map: FeatureMap, x: Tensor) -> Tensor:
@@ -72,10 +72,10 @@ class LinearAttention(Projected):
     ) -> None:
         super().__init__(hidden_size, num_heads, head_dim, layer_idx, backend, chunk_size)
         check_feature_map(feature_map)
-        head_dim = head_dim or _checks.whole("hidden_size / num_heads", hidden_size / num_heads)
+        head_dim = head_dim or checks.whole("hidden_size / num_heads", hidden_size / num_heads)
         self._build(
             head_dim,
-            _checks.whole("head_dim * expand_v", head_dim * expand_v),
+            checks.whole("head_dim * expand_v", head_dim * expand_v),
             num_v_heads,
             bias=bias,
             conv_size=conv_size if use_short_conv else None,

@@ -6,13 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import _validation
-from ..functional import Backend
-from . import _checks
-from ._batch import Batch, on_host
-from ._layer import Device, Module
-from ._linear import FeatureMap, check_feature_map, features
-from ._recurrent import attend, check_backend, check_levels, level_scales
+from ... import _validation
+from ...functional import Backend
+from .._base import checks
+from .._base.batch import Batch, on_host
+from .._base.layer import Device, Module
+from .linear import FeatureMap, check_feature_map, features
+from .recurrent import attend, check_backend, check_levels, level_scales
 
 _HIDES = -9000.0  # additive masks use anything from -1e4 (-9984 in bf16) to -inf
 _ARBITRARY_MASK = (
@@ -57,7 +57,7 @@ class MultiheadAttention(Module):
         chunk_size: int | None = None,
     ) -> None:
         super().__init__()
-        _checks.positive(embed_dim=embed_dim, num_heads=num_heads)
+        checks.positive(embed_dim=embed_dim, num_heads=num_heads)
         check_feature_map(feature_map)
         check_backend(backend, chunk_size)
         if dropout != 0:
@@ -70,7 +70,7 @@ class MultiheadAttention(Module):
                 f"got {kdim} and {vdim}"
             )
         self.embed_dim, self.num_heads, self.batch_first = embed_dim, num_heads, batch_first
-        self.head_dim = _checks.whole("embed_dim / num_heads", embed_dim / num_heads)
+        self.head_dim = checks.whole("embed_dim / num_heads", embed_dim / num_heads)
         self.kdim, self.vdim, self.dropout = embed_dim, embed_dim, 0.0
         self.feature_map, self.normalize, self.num_levels = feature_map, normalize, num_levels
         self.backend, self.chunk_size = backend, chunk_size

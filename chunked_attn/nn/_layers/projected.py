@@ -5,11 +5,11 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import _checks
-from ._batch import Batch
-from ._conv import ShortConvolution, project_heads
-from ._norm import GatedNorm
-from ._recurrent import Recurrent
+from .._base import checks
+from .._base.batch import Batch
+from .._conv import ShortConvolution, project_heads
+from .._norm import GatedNorm
+from .recurrent import Recurrent
 
 
 class Projected(Recurrent):
@@ -30,10 +30,10 @@ class Projected(Recurrent):
         norm_eps: float,
         **factory: Any,
     ) -> None:
-        _checks.positive(num_v_heads=num_v_heads, conv_size=conv_size)
+        checks.positive(num_v_heads=num_v_heads, conv_size=conv_size)
         self.head_k_dim, self.head_v_dim = head_k_dim, head_v_dim
         self.num_v_heads = num_v_heads or self.num_heads
-        _checks.whole("num_v_heads / num_heads", self.num_v_heads / self.num_heads)
+        checks.whole("num_v_heads / num_heads", self.num_v_heads / self.num_heads)
         keys, values = self.num_heads * head_k_dim, self.num_v_heads * head_v_dim
 
         def conv(channels: int) -> ShortConvolution | None:

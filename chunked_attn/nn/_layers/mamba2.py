@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..functional import Backend
-from . import _checks
-from ._batch import Batch
-from ._conv import ShortConvolution
-from ._layer import Device
-from ._norm import GatedNorm
-from ._parts import wide
-from ._recurrent import Recurrent, step_size_bias
+from ...functional import Backend
+from .._base import checks
+from .._base.batch import Batch
+from .._base.layer import Device
+from .._conv import ShortConvolution
+from .._norm import GatedNorm
+from .._parts import wide
+from .recurrent import Recurrent, step_size_bias
 
 
 class Mamba2(Recurrent):
@@ -62,13 +62,13 @@ class Mamba2(Recurrent):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(hidden_size, num_heads, head_dim, layer_idx, backend, chunk_size)
-        _checks.positive(
+        checks.positive(
             state_size=state_size, n_groups=n_groups, conv_kernel=conv_kernel, norm_groups=norm_groups
         )
-        _checks.whole("num_heads / n_groups", num_heads / n_groups)
+        checks.whole("num_heads / n_groups", num_heads / n_groups)
         if head_dim is None or expand is not None:
             width = (2 if expand is None else expand) * hidden_size
-            derived = _checks.whole("expand * hidden_size / num_heads", width / num_heads)
+            derived = checks.whole("expand * hidden_size / num_heads", width / num_heads)
             if head_dim not in (None, derived):
                 raise ValueError(
                     f"head_dim must be expand * hidden_size / num_heads = {derived}, got {head_dim}"
@@ -85,7 +85,7 @@ class Mamba2(Recurrent):
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         inner = num_heads * head_dim
         convolved = inner + 2 * n_groups * state_size
-        group_size = _checks.whole("num_heads * head_dim / norm_groups", inner / norm_groups)
+        group_size = checks.whole("num_heads * head_dim / norm_groups", inner / norm_groups)
         self.in_proj = nn.Linear(hidden_size, inner + convolved + num_heads, bias, **factory)
         self.conv1d = ShortConvolution(convolved, conv_kernel, conv_bias, **factory)
         self.dt_bias = nn.Parameter(torch.empty(num_heads, **factory))

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _validation
-from ..distributed._slices import Slices
-from . import _rows
+from ... import _validation
+from ...distributed._slices import Slices
+from .. import _rows
 
 Slots = Tensor | Sequence[int]
 

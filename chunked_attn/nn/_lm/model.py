@@ -10,13 +10,14 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import _validation
-from . import _checkpoint, _context
-from ._batch import Batch, Slots, on_host, real_tokens
-from ._cache import Cache
-from ._config import LAYERS, CausalLMConfig
-from ._layer import Device, Module, check_cache_use
-from ._sampling import Sampler
+from ... import _validation
+from .._base import context
+from .._base.batch import Batch, Slots, on_host, real_tokens
+from .._base.cache import Cache
+from .._base.layer import Device, Module, check_cache_use
+from . import saving
+from .config import LAYERS, CausalLMConfig
+from .sampling import Sampler
 
 
 class _SwiGLU(Module):
@@ -93,7 +94,7 @@ class CausalLM(Module):
         if context_group is None:
             self._check_call(input_ids, keep)
         else:
-            _context.check_on_all(context_group, lambda: self._check_call(input_ids, keep), **call)
+            context.check_on_all(context_group, lambda: self._check_call(input_ids, keep), **call)
         x = self.embedding(input_ids)
         if cache is not None:
             # A refusal by a later layer must not come after the earlier ones have advanced.
@@ -171,14 +172,14 @@ class CausalLM(Module):
         if problem := _difference(described, tensors):
             raise ValueError(f"the model no longer matches its config, so it could not be loaded: {problem}")
         config = {field.name: getattr(self.config, field.name) for field in dataclasses.fields(self.config)}
-        _checkpoint.save(Path(directory), config, tensors)
+        saving.save(Path(directory), config, tensors)
 
     @classmethod
     def load(
         cls, directory: str | os.PathLike[str], *, device: Device = None, dtype: torch.dtype | None = None
     ) -> "CausalLM":
         """The model that `save` wrote: on the CPU and in the saved dtypes, unless told otherwise."""
-        config, tensors = _checkpoint.load(Path(directory))
+        config, tensors = saving.load(Path(directory))
         model = cls(CausalLMConfig(**config), device="meta")
         if problem := _difference(model.state_dict(), tensors):
             raise ValueError(f"the weights in {directory} do not match its config: {problem}")

@@ -6,11 +6,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import _ops, _validation
-from . import _checks, _context
-from ._batch import Batch, Slots
-from ._cache import Cache
-from ._conv import ShortConvolution
+from ... import _ops, _validation
+from .._conv import ShortConvolution
+from . import checks, context
+from .batch import Batch, Slots
+from .cache import Cache
 
 Device = torch.device | str | int | None
 # name -> (a row's shape, dtype). None stands for an axis over the tokens seen.
@@ -61,7 +61,7 @@ class Layer(Module):
 
     def __init__(self, hidden_size: int, num_heads: int, head_dim: int | None, layer_idx: int) -> None:
         super().__init__()
-        _checks.positive(hidden_size=hidden_size, num_heads=num_heads, head_dim=head_dim)
+        checks.positive(hidden_size=hidden_size, num_heads=num_heads, head_dim=head_dim)
         if isinstance(layer_idx, bool) or not isinstance(layer_idx, int):
             raise TypeError(f"layer_idx must be an int, got {layer_idx!r}")
         self.hidden_size, self.num_heads, self.layer_idx = hidden_size, num_heads, layer_idx
@@ -90,7 +90,7 @@ class Layer(Module):
         """
         if context_group is not None:
             unsupported = {"attention_mask": attention_mask, "cache": cache, "slots": slots}
-            return _context.forward(self, context_group, x, cu_seqlens, **unsupported)
+            return context.forward(self, context_group, x, cu_seqlens, **unsupported)
         self._check_input(x)
         batch = Batch(x, attention_mask, cu_seqlens, cache is not None, slots)
         if cache is not None:

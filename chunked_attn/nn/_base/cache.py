@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from .. import _validation
-from . import _checks
-from ._batch import Batch, Slots, indices, on_host
+from ... import _validation
+from . import checks
+from .batch import Batch, Slots, indices, on_host
 
 if TYPE_CHECKING:
-    from ._layer import Layer
+    from .layer import Layer
 
 _FORMAT_VERSION = 1
 
@@ -44,11 +44,11 @@ class Cache:
 
         `max_length` bounds the tokens of a row in softmax layers. The other layers have no such limit.
         """
-        from ._layer import Layer
+        from .layer import Layer
 
         if rows is None or max_length is None:
             raise TypeError(f"rows and max_length must be ints, got {rows!r} and {max_length!r}")
-        _checks.positive(rows=rows, max_length=max_length)
+        checks.positive(rows=rows, max_length=max_length)
         pool = cls()
         pool._max_length = max_length
         for layer in model.modules():

@@ -5,12 +5,13 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from . import _checks, _rows
-from ._batch import Batch, on_host
-from ._conv import ShortConvolution, project_heads
-from ._layer import Device, Layer, Layout
-from ._packed_softmax import causal_softmax, packed_softmax
-from ._parts import wide
+from .. import _rows
+from .._base import checks
+from .._base.batch import Batch, on_host
+from .._base.layer import Device, Layer, Layout
+from .._conv import ShortConvolution, project_heads
+from .._packed_softmax import causal_softmax, packed_softmax
+from .._parts import wide
 
 
 class SoftmaxAttention(Layer):
@@ -45,12 +46,12 @@ class SoftmaxAttention(Layer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(hidden_size, num_heads, head_dim, layer_idx)
-        _checks.positive(num_kv_heads=num_kv_heads, conv_size=conv_size)
-        self.head_dim = head_dim or _checks.whole("hidden_size / num_heads", hidden_size / num_heads)
+        checks.positive(num_kv_heads=num_kv_heads, conv_size=conv_size)
+        self.head_dim = head_dim or checks.whole("hidden_size / num_heads", hidden_size / num_heads)
         self.num_kv_heads, self.rope_theta = num_kv_heads or num_heads, rope_theta
-        _checks.whole("num_heads / num_kv_heads", num_heads / self.num_kv_heads)
+        checks.whole("num_heads / num_kv_heads", num_heads / self.num_kv_heads)
         if rope_theta is not None:
-            _checks.whole("head_dim / 2, with rotary positions,", self.head_dim / 2)
+            checks.whole("head_dim / 2, with rotary positions,", self.head_dim / 2)
             if not rope_theta > 0:
                 raise ValueError(f"rope_theta must be above 0 or None, got {rope_theta}")
         queries, keys = num_heads * self.head_dim, self.num_kv_heads * self.head_dim

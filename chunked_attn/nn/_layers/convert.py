@@ -5,10 +5,10 @@ import copy
 import torch
 from torch import nn
 
-from ._deltanet import DeltaNet, GatedDeltaNet, LogLinearGatedDeltaNet
-from ._linear import LinearAttention, LogLinearAttention
-from ._mamba2 import LogLinearMamba2, Mamba2
-from ._recurrent import Recurrent
+from .deltanet import DeltaNet, GatedDeltaNet, LogLinearGatedDeltaNet
+from .linear import LinearAttention, LogLinearAttention
+from .mamba2 import LogLinearMamba2, Mamba2
+from .recurrent import Recurrent
 
 _TWINS: dict[type, type[Recurrent]] = {
     LinearAttention: LogLinearAttention,

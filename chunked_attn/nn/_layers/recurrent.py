@@ -8,26 +8,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import _limits, _validation
-from ..distributed import _attention as sliced
-from ..distributed._summaries import Operator, Tokens
-from ..functional import Backend, decode_step, linear_attention, log_linear_attention
-from ..state import FenwickState
-from . import _checks
-from ._batch import Batch
-from ._layer import Layer, Layout
-from ._parts import wide
+from ... import _limits, _validation
+from ...distributed import _attention as sliced
+from ...distributed._summaries import Operator, Tokens
+from ...functional import Backend, decode_step, linear_attention, log_linear_attention
+from ...state import FenwickState
+from .._base import checks
+from .._base.batch import Batch
+from .._base.layer import Layer, Layout
+from .._parts import wide
 
 UNIT_LEVEL_BIAS = math.log(math.e - 1)  # softplus gives 1
 
 
 def check_backend(backend: str, chunk_size: int | None) -> None:
-    _checks.one_of("backend", backend, ("auto", "triton", "torch"))
-    _checks.positive(chunk_size=chunk_size)
+    checks.one_of("backend", backend, ("auto", "triton", "torch"))
+    checks.positive(chunk_size=chunk_size)
 
 
 def check_levels(num_levels: int) -> None:
-    _checks.positive(num_levels=num_levels)
+    checks.positive(num_levels=num_levels)
     if num_levels is None or num_levels > _limits.MAX_LEVELS:
         raise ValueError(f"num_levels must be 1 to {_limits.MAX_LEVELS}, got {num_levels}")
 

@@ -1,0 +1,1 @@
+"""A small causal language model: its config, sampling and saving."""
