@@ -1,7 +1,8 @@
 """The chunked algorithm as batched matrix products, for any device. See docs/algorithm.md.
 
-In reading order: `chunks` (inside a chunk, with `decay`), `nodes` (between chunks), `causal` (the
-loop over both), `layout` (which tokens are worked on together), `attention` (the entry points).
+In reading order: `chunks` (inside a chunk, with `scalar_gate` or `channel_gate`), `nodes` (between chunks,
+with `transition`), `causal` (the loop over both, with `ends`), `layout` (which tokens are worked on
+together), `attention` (the entry points).
 """
 
 from chunked_attn._torch_path.attention import backward, forward

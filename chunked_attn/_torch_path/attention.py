@@ -1,4 +1,4 @@
-"""The entry points for whole sequences: allocate the results, then fill them batch by batch."""
+"""The entry points for whole sequences: allocate the results, then fill them cohort by cohort."""
 
 import torch
 import torch.nn.functional as F
@@ -7,7 +7,7 @@ from torch import Tensor
 from chunked_attn._torch_path import bidirectional
 from chunked_attn._torch_path import causal as causal_form
 from chunked_attn._torch_path.common import EPSILON, Options, Tokens, row_dot, state_dtype
-from chunked_attn._torch_path.layout import Row, batches, sequences
+from chunked_attn._torch_path.layout import Row, cohorts, sequences
 
 
 def _tokens(
@@ -21,7 +21,7 @@ def _tokens(
 ) -> Tokens:
     if normalize:
         v = F.pad(v, (0, 1), value=1.0)  # the output's extra column is the row's sum of scores
-    g, beta = (None if x is None else x.unsqueeze(-1) for x in (g, beta))
+    g, beta = (x if x is None or x.ndim == 4 else x.unsqueeze(-1) for x in (g, beta))
     return Tokens(q, k, v, level_scales, g, beta)
 
 
@@ -50,11 +50,11 @@ def _attend(
     chunk_size: int,
     options: Options,
 ) -> None:
-    for batch in batches(rows, inputs, chunk_size):
+    for cohort in cohorts(rows, inputs, chunk_size):
         if causal:
-            causal_form.forward(batch, inputs, initial, o, final, options)
+            causal_form.forward(cohort, inputs, initial, o, final, options)
         else:
-            bidirectional.forward(batch, inputs, o, options)
+            bidirectional.forward(cohort, inputs, o, options)
 
 
 def forward(
@@ -132,14 +132,14 @@ def backward(
     dinitial = None
     if initial_state is not None:
         dinitial = _per_sequence(initial_state.shape, q, rows, dfinal)
-    for batch in batches(rows, inputs, chunk_size):
+    for cohort in cohorts(rows, inputs, chunk_size):
         if causal:
-            causal_form.backward(batch, inputs, initial_state, do, dfinal, dinputs, dinitial, options)
+            causal_form.backward(cohort, inputs, initial_state, do, dfinal, dinputs, dinitial, options)
         else:
-            bidirectional.backward(batch, inputs, do, dinputs, options)
+            bidirectional.backward(cohort, inputs, do, dinputs, options)
 
     dq, dk, dv, dlevel_scales, dg, dbeta = dinputs
     if normalize:
         dv = dv[..., :-1].clone(memory_format=torch.contiguous_format)
-    dg, dbeta = (None if x is None else x.squeeze(-1) for x in (dg, dbeta))
+    dg, dbeta = (None if dx is None or x is None else dx.view_as(x) for dx, x in ((dg, g), (dbeta, beta)))
     return dq, dk, dv, dlevel_scales, dg, dbeta, dinitial

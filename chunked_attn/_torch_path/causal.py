@@ -1,23 +1,23 @@
-"""The causal operators on one batch: chunks and nodes, block by block."""
+"""The causal operators on one cohort: chunks and nodes, block by block."""
 
 import torch
 from torch import Tensor
 
 from chunked_attn._torch_path import nodes
-from chunked_attn._torch_path.carry import Carry
 from chunked_attn._torch_path.chunks import Chunks, LevelMask, Summary
 from chunked_attn._torch_path.common import Options, Tokens, unbind_chunks
-from chunked_attn._torch_path.layout import Batch, Loaded
+from chunked_attn._torch_path.ends import Ends
+from chunked_attn._torch_path.layout import Cohort, Loaded
 
 
 def _prepare(
-    batch: Batch, inputs: Tokens, initial: Tensor | None, options: Options
-) -> tuple[Carry, LevelMask | None]:
+    cohort: Cohort, inputs: Tokens, initial: Tensor | None, options: Options
+) -> tuple[Ends, LevelMask | None]:
     if inputs.level_scales is None:
-        return Carry(batch, inputs.v, 1, initial, options.dtype), None
+        return Ends(cohort, inputs.v, 1, initial, options.dtype), None
     levels = inputs.level_scales.shape[3]
-    mask = LevelMask(batch.size, levels, inputs.v.new_empty(0, dtype=options.dtype))
-    return Carry(batch, inputs.v, levels, initial, options.dtype), mask
+    mask = LevelMask(cohort.size, levels, inputs.v.new_empty(0, dtype=options.dtype))
+    return Ends(cohort, inputs.v, levels, initial, options.dtype), mask
 
 
 def _each(summary: Summary, count: int) -> list[Summary]:
@@ -25,36 +25,36 @@ def _each(summary: Summary, count: int) -> list[Summary]:
 
 
 def forward(
-    batch: Batch,
+    cohort: Cohort,
     inputs: Tokens,
     initial: Tensor | None,
     o: Tensor,
     final: Tensor | None,
     options: Options,
 ) -> None:
-    """Write the batch's part of `o` and of `final`."""
-    carry, mask = _prepare(batch, inputs, initial, options)
-    path, delta = carry.path, inputs.beta is not None
-    if carry.has_old and o.is_cpu:
-        path = [node for node in path if node.written.any()]  # most old buckets are empty
-    for block in batch.blocks():
+    """Write the cohort's part of `o` and of `final`."""
+    ends, mask = _prepare(cohort, inputs, initial, options)
+    links, scalar = ends.links, inputs.has_scalar_transition
+    if ends.has_old and o.is_cpu:
+        links = [node for node in links if node.written.any()]  # most old buckets are empty
+    for block in cohort.blocks():
         chunks = Chunks(Loaded(block, inputs, options).tokens, mask)
         out = chunks.output()
-        scales = carry.widen(block, chunks.x.level_scales)
-        readers = unbind_chunks((out, chunks.queries, scales), block.count)
+        level_scales = ends.widen(block, chunks.x.level_scales)
+        readers = unbind_chunks((out, chunks.queries, level_scales), block.count)
         for i, chunk in enumerate(_each(chunks.summary, block.count)):
-            nodes.read(path, delta, *readers[i])
-            if (c := block.first + i) < len(batch.levels):
-                path = nodes.build(chunk, path, batch.levels[c], top=carry.levels - 1)
+            nodes.read(links, scalar, *readers[i])
+            if (c := block.first + i) < len(cohort.levels):
+                links = nodes.build(chunk, links, cohort.levels[c], top=ends.levels - 1)
             elif final is not None:
-                buckets = carry.empty_buckets(final)
-                nodes.finish(buckets, chunk, path, carry.last_masks())
-                carry.store_final(final, buckets)
+                buckets = ends.empty_buckets(final)
+                nodes.finish(buckets, chunk, links, ends.last_masks())
+                ends.store_final(final, buckets)
         block.store(o, out)
 
 
 def backward(
-    batch: Batch,
+    cohort: Cohort,
     inputs: Tokens,
     initial: Tensor | None,
     do: Tensor,
@@ -63,19 +63,19 @@ def backward(
     dinitial: Tensor | None,
     options: Options,
 ) -> None:
-    """Write the batch's part of `dinputs` and of `dinitial`."""
-    carry, mask = _prepare(batch, inputs, initial, options)
-    blocks, delta = batch.blocks(), inputs.beta is not None
+    """Write the cohort's part of `dinputs` and of `dinitial`."""
+    ends, mask = _prepare(cohort, inputs, initial, options)
+    blocks, scalar = cohort.blocks(), inputs.has_scalar_transition
 
-    # Build the nodes again, and this time keep every chunk's path: one node a chunk in all.
-    paths, inverses = [carry.path], {}
+    # Build the nodes again, and this time keep every chunk's links: one node a chunk in all.
+    all_links, inverses = [ends.links], {}
     writers = inputs._replace(q=inputs.q[..., :0], level_scales=None)
     for block in blocks:
-        if levels := batch.levels[block.first : block.first + block.count]:
-            chunks = Chunks(Loaded(block, writers, options).tokens, None, summary_only=True)
+        if levels := cohort.levels[block.first : block.first + block.count]:
+            chunks = Chunks(Loaded(block, writers, options).tokens, None)
             for chunk, level in zip(_each(chunks.summary, block.count), levels, strict=False):
-                paths.append(nodes.build(chunk, paths[-1], level, top=carry.levels - 1))
-            if delta:
+                all_links.append(nodes.build(chunk, all_links[-1], level, top=ends.levels - 1))
+            if inputs.beta is not None:
                 inverses[block.first] = chunks.inverse
 
     # Last chunk first: by then all that read or merged the node after a chunk have had their turn.
@@ -83,8 +83,8 @@ def backward(
         loaded = Loaded(block, inputs, options)
         chunks = Chunks(loaded.tokens, mask, inverse=inverses.pop(block.first, None))
         dout = block.load(do, options.dtype)
-        scales = carry.widen(block, chunks.x.level_scales)
-        dscales = None if scales is None else torch.zeros_like(scales)
+        level_scales = ends.widen(block, chunks.x.level_scales)
+        dlevel_scales = None if level_scales is None else torch.zeros_like(level_scales)
         dqueries = torch.empty_like(chunks.queries)
         decay, writes, erases, values = chunks.summary
         dsummary = Summary(
@@ -93,20 +93,20 @@ def backward(
             None if erases is None else erases.new_zeros(erases.shape),
             values.new_empty(values.shape),
         )
-        readers = unbind_chunks((dout, chunks.queries, dqueries, scales, dscales), block.count)
+        readers = unbind_chunks((dout, chunks.queries, dqueries, level_scales, dlevel_scales), block.count)
         summaries, dsummaries = _each(chunks.summary, block.count), _each(dsummary, block.count)
         for i in reversed(range(block.count)):
             c, chunk, dchunk = block.first + i, summaries[i], dsummaries[i]
-            if c < len(batch.levels):
-                nodes.build_backward(chunk, dchunk, paths[c], built=paths.pop())
+            if c < len(cohort.levels):
+                nodes.build_backward(chunk, dchunk, all_links[c], built=all_links.pop())
             else:
                 dchunk.writes.zero_()
                 dchunk.values.zero_()
                 if dfinal is not None:
-                    dbuckets = carry.store_final_backward(dfinal)
-                    nodes.finish_backward(dbuckets, chunk, dchunk, paths[c], carry.last_masks())
-            nodes.read_backward(paths[c], delta, *readers[i])
-        dscales = carry.widen_backward(block, dscales)
-        loaded.store_gradients(dinputs, chunks.backward(dout, dqueries, dsummary, dscales))
+                    dbuckets = ends.store_final_backward(dfinal)
+                    nodes.finish_backward(dbuckets, chunk, dchunk, all_links[c], ends.last_masks())
+            nodes.read_backward(all_links[c], scalar, *readers[i])
+        dlevel_scales = ends.widen_backward(block, dlevel_scales)
+        loaded.store_gradients(dinputs, chunks.backward(dout, dqueries, dsummary, dlevel_scales))
     if dinitial is not None:
-        carry.store_initial_gradient(dinitial)
+        ends.store_initial_gradient(dinitial)

@@ -1,5 +1,6 @@
 """The arguments of a call, and small tensor helpers."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ class Tokens(NamedTuple):
     """The per-token arguments, or their gradients.
 
     Each is [B,T,heads,width] for a whole call and [n,C,width] for a block, where n counts chunks,
-    then rows, then heads. `g` and `beta` have width 1.
+    then rows, then heads. `beta` has width 1, and `g` has 1 or K.
     """
 
     q: Tensor
@@ -23,6 +24,26 @@ class Tokens(NamedTuple):
     level_scales: Tensor | None
     g: Tensor | None
     beta: Tensor | None
+
+    @property
+    def has_channel_gate(self) -> bool:
+        return self.g is not None and self.g.shape[-1] > 1
+
+    @property
+    def has_scalar_transition(self) -> bool:
+        """Whether every P is a multiple of the identity."""
+        return self.beta is None and not self.has_channel_gate
+
+
+class DecayedGradients(NamedTuple):
+    """The gradients of all that a gate makes from q, k and g. The last two are None without beta."""
+
+    plain_scores: Tensor  # [n,C,C]
+    decayed_queries: Tensor  # [n,C,K]
+    decayed_keys: Tensor  # [n,C,K]
+    decay: Tensor  # [n,1,1] or [n,1,K]
+    erases: Tensor | None  # [n,C,K]
+    overlaps: Tensor | None  # [n,C,C]
 
 
 class Options(NamedTuple):
@@ -41,6 +62,12 @@ def negligible(dtype: torch.dtype) -> float:
     A CPU is many times slower on denormal numbers. Two such factors and a value stay normal.
     """
     return float(torch.finfo(dtype).tiny ** 0.4)
+
+
+def decay_of_(log: Tensor) -> Tensor:
+    """exp in place, with zeros for what is negligible."""
+    least = negligible(log.dtype)
+    return torch.threshold_(log.clamp_(min=math.log(least) - 1).exp_(), least, 0.0)
 
 
 def flush(x: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Which tokens are worked on together.
 
-Sequences whose chunk boundaries have the same levels walk the same paths, so they form a batch
-and advance in step, however they are packed. A batch is taken a block at a time: as many chunks as
+Sequences whose chunk boundaries have the same levels walk the same links, so they form a cohort
+and advance in step, however they are packed. A cohort is taken a block at a time: as many chunks as
 stay in a CPU's cache. Tokens outside a sequence load as zeros, which leave a state as it is.
 """
 
@@ -33,7 +33,7 @@ class Row(NamedTuple):
 
 
 @dataclass
-class Batch:
+class Cohort:
     rows: list[Row]
     size: int  # C
     levels: tuple[int, ...]  # of the boundary after each chunk but the last
@@ -60,37 +60,37 @@ class Batch:
 
 @dataclass
 class Block:
-    """Chunks `first` to `first + count - 1` of every row of a batch."""
+    """Chunks `first` to `first + count - 1` of every row of a cohort."""
 
-    batch: Batch
+    cohort: Cohort
     first: int
     count: int
 
     def offsets(self) -> Tensor:
         """Each place's index in its sequence, out of range for padding: [rows,count*C]."""
-        size, position = self.batch.size, self.batch.table[4]
+        size, position = self.cohort.size, self.cohort.table[4]
         places = torch.arange(self.first * size, (self.first + self.count) * size)
         return places - position % size
 
     @cached_property
     def _index(self) -> tuple[tuple[slice | Tensor, ...], tuple[slice | Tensor, ...]]:
         """The real tokens: where they lie in [B,T], and where in the block's [rows,count*C]."""
-        rows, size = self.batch.rows, self.batch.size
-        if self.batch.is_slice:
+        rows, size = self.cohort.rows, self.cohort.size
+        if self.cohort.is_slice:
             _, batch, begin, length, position = rows[0]
             origin = self.first * size - position % size
             low, high = max(origin, 0), min(origin + self.count * size, length)
             tokens = slice(batch, batch + len(rows)), slice(begin + low, begin + high)
             return tokens, (slice(None), slice(low - origin, high - origin))
-        _, batches, begins, lengths, _ = self.batch.table
+        _, batchs, begins, lengths, _ = self.cohort.table
         offsets = self.offsets()
         row, place = ((offsets >= 0) & (offsets < lengths)).nonzero(as_tuple=True)
-        return (batches[row, 0], begins[row, 0] + offsets[row, place]), (row, place)
+        return (batchs[row, 0], begins[row, 0] + offsets[row, place]), (row, place)
 
     def load(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         """[B,T,heads,width] to [count*rows*heads,C,width]. The result may be a view of x."""
         tokens, places = self._index
-        shape = (len(self.batch.rows), self.count * self.batch.size, *x.shape[2:])
+        shape = (len(self.cohort.rows), self.count * self.cohort.size, *x.shape[2:])
         part = x[tokens]
         if part.shape != shape:
             padded = x.new_zeros(shape)
@@ -102,8 +102,8 @@ class Block:
     def store(self, x: Tensor, part: Tensor) -> None:
         """The reverse of `load`."""
         tokens, places = self._index
-        part = part.unflatten(0, (self.count, len(self.batch.rows), -1)).permute(1, 0, 3, 2, 4)
-        if self.batch.is_slice and (target := x[tokens]).numel() == part.numel():
+        part = part.unflatten(0, (self.count, len(self.cohort.rows), -1)).permute(1, 0, 3, 2, 4)
+        if self.cohort.is_slice and (target := x[tokens]).numel() == part.numel():
             target.view(part.shape).copy_(part)
         else:
             x[tokens] = part.flatten(1, 2)[places].to(x.dtype)
@@ -144,10 +144,12 @@ def sequences(q: Tensor, lengths: Tensor | None, cu_seqlens: Tensor | None) -> l
     return [Row(i, *span, p) for i, (span, p) in enumerate(zip(spans, positions, strict=True))]
 
 
-def batches(rows: list[Row], inputs: Tokens, chunk_size: int) -> Iterator[Batch]:
-    """Sort the sequences that have tokens into batches."""
+def cohorts(rows: list[Row], inputs: Tokens, chunk_size: int) -> Iterator[Cohort]:
+    """Sort the sequences that have tokens into cohorts."""
     heads, width = inputs.v.shape[2], max(inputs.k.shape[3], inputs.v.shape[3])
     top = 0 if inputs.level_scales is None else inputs.level_scales.shape[3] - 1
+    if inputs.has_channel_gate:
+        chunk_size = 1 << (chunk_size.bit_length() - 1)  # its chunks are halved down to single tokens
     alike = defaultdict(list)
     for row in rows:
         if row.length and heads:
@@ -163,4 +165,4 @@ def batches(rows: list[Row], inputs: Tokens, chunk_size: int) -> Iterator[Batch]
         chunks = max(1, budget // (heads * max(size, width // 16) * max(size, width)))
         for first in range(0, len(members), chunks):
             part = members[first : first + chunks]
-            yield Batch(part, size, levels, chunks // len(part))
+            yield Cohort(part, size, levels, chunks // len(part))

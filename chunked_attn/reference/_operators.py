@@ -4,6 +4,7 @@ from itertools import pairwise
 from typing import Literal, NamedTuple, Protocol
 
 import torch
+from einops import repeat
 from torch import Tensor
 
 from . import _dense, _recurrent
@@ -102,8 +103,8 @@ def attention_matrix(
     q, k = _queries_and_keys(q, k, (per_head[0] if per_head else q).shape[2], scale, qk_l2norm)
     if not causal:
         return q @ k.mT
-    decay = _dense.decays(torch.zeros_like(q[..., 0]) if g is None else _heads_first(g, q))
-    matrix = _dense.overwrite(q @ k.mT * decay, k, decay, None if beta is None else _heads_first(beta, q))
+    g, beta = _gate(g, q), None if beta is None else _heads_first(beta, q)
+    matrix = _dense.overwrite(_dense.decayed_scores(q, k, g), k, g, beta)
     if level_scales is None:
         return matrix
     levels = level_mask(q.shape[2], level_scales.shape[-1], device=q.device).clamp(min=0)
@@ -124,12 +125,19 @@ def _heads_first(x: Tensor, like: Tensor) -> Tensor:
     return x.transpose(1, 2).to(like.dtype)
 
 
+def _gate(g: Tensor | None, q: Tensor) -> Tensor:
+    """[B,H,T,K], or [B,H,T,1] where the channels share a gate."""
+    if g is None:
+        return torch.zeros_like(q[..., :1])
+    return _heads_first(g if g.ndim == 4 else g[..., None], q)
+
+
 def _queries_and_keys(
     q: Tensor, k: Tensor, heads: int, scale: float | None, qk_l2norm: bool
 ) -> tuple[Tensor, Tensor]:
     """Both as [B,H,T,K] in the working precision, with the scale folded into q."""
     dtype = torch.promote_types(q.dtype, torch.float32)
-    q, k = (x.to(dtype).repeat_interleave(heads // x.shape[2], dim=2).transpose(1, 2) for x in (q, k))
+    q, k = (repeat(x.to(dtype), "b t g k -> b (g r) t k", r=heads // x.shape[2]) for x in (q, k))
     if qk_l2norm:
         q, k = (x * (x.square().sum(-1, keepdim=True) + EPS).rsqrt() for x in (q, k))
     return q * (q.shape[-1] ** -0.5 if scale is None else scale), k
@@ -155,8 +163,7 @@ def _attend(
     batch, length, heads, value_dim = v.shape
     q, k = _queries_and_keys(q, k, heads, scale, qk_l2norm)
     v, level_scales = _heads_first(v, q), _heads_first(level_scales, q)
-    g = torch.zeros_like(q[..., 0]) if g is None else _heads_first(g, q)
-    beta = None if beta is None else _heads_first(beta, q)
+    g, beta = _gate(g, q), None if beta is None else _heads_first(beta, q)
 
     # Each piece is some rows of the state and the tokens that continue them.
     if cu_seqlens is None:
@@ -173,11 +180,11 @@ def _attend(
     for rows, tokens in pieces:
         if tokens.start == tokens.stop:
             continue
-        q_, k_, v_, scales_, g_ = (x[:, :, tokens] for x in (q, k, v, level_scales, g))
+        q_, k_, v_, level_scales_, g_ = (x[:, :, tokens] for x in (q, k, v, level_scales, g))
         if causal:
             beta_ = None if beta is None else beta[:, :, tokens]
             o[:, :, tokens], final.buckets[rows] = attend(
-                q_, k_, v_, scales_, g_, beta_, initial[rows], start.lengths[rows]
+                q_, k_, v_, level_scales_, g_, beta_, initial[rows], start.lengths[rows]
             )
         else:
             o[:, :, tokens] = (q_ @ k_.mT) @ v_ if form == "dense" else q_ @ (k_.mT @ v_)

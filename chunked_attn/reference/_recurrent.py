@@ -11,7 +11,7 @@ def attend(
     k: Tensor,  # [B,H,T,K]
     v: Tensor,  # [B,H,T,V]
     level_scales: Tensor,  # [B,H,T,L]
-    g: Tensor,  # [B,H,T]
+    g: Tensor,  # [B,H,T,K], or [B,H,T,1] for all channels
     beta: Tensor | None,  # [B,H,T]
     buckets: Tensor,  # [B,L,H,K,V]
     lengths: Tensor,  # [B]
@@ -28,8 +28,8 @@ def attend(
             1, target[..., None, None, None].expand_as(buckets), buckets
         )
 
-        # 2. Every bucket decays and forgets what it holds under this key; the token goes into bucket 0.
-        buckets = buckets * g[:, None, :, i, None, None].exp()
+        # 2. Every bucket decays, then forgets what it holds under this key; the token goes into bucket 0.
+        buckets = buckets * g[:, None, :, i, :, None].exp()
         key = k[:, None, :, i, :, None]  # [B,1,H,K,1]
         write = key
         if beta is not None:

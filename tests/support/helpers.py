@@ -22,6 +22,8 @@ VARIANTS = FLAT + LOG
 CORNERS = ["linear", "log_gated_delta"]
 # Each of the four kinds of kernel, with its gate.
 GATED = ["gated", "gated_delta", "log_gated", "log_gated_delta"]
+# With a gate for each channel: without beta, and with it.
+CHANNEL_GATED = ["gla", "kda", "log_gla", "log_kda"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PER_TOKEN = ("q", "k", "v", "level_scales", "g", "beta")
 
@@ -57,17 +59,19 @@ def make_call(
     if packed is not None:
         B, T = 1, sum(packed)
     q, k, v = normal(B, T, G, K), normal(B, T, G, K), normal(B, T, H, V)
-    if "delta" in variant and not options.get("qk_l2norm"):
+    has_beta = variant.endswith(("delta", "kda"))
+    if has_beta and not options.get("qk_l2norm"):
         k = F.normalize(k, dim=-1)  # longer keys make the delta rule diverge
     if options.get("normalize"):
         q, k = F.elu(q) + 1, F.elu(k) + 1  # sums of scores must stay away from zero
     call = {"q": q.to(dtype), "k": k.to(dtype), "v": v.to(dtype)}
     if variant.startswith("log"):
         call["level_scales"] = normal(B, T, H, L)
-    if "gated" in variant:
+    if "gated" in variant or variant in CHANNEL_GATED:
+        channels = [K] if variant in CHANNEL_GATED else []
         # Mostly slow, so that a fault in a far chunk still shows.
-        call["g"] = -0.003 * (1.5 * normal(B, T, H)).exp()
-    if "delta" in variant:
+        call["g"] = -0.003 * (1.5 * normal(B, T, H, *channels)).exp()
+    if has_beta:
         # Likewise: strong writes would soon erase all that small keys can hold.
         call["beta"] = (1.5 * normal(B, T, H) - 2).sigmoid()
     if packed is not None:

@@ -1,4 +1,4 @@
-"""The two ends of a batch: how the initial state joins the paths, and the final state's levels.
+"""The two ends of a cohort: how the initial state joins the links, and the final state's levels.
 
 With levels, old bucket l counts as level max(l, moved) for the token at position t, where moved is
 the level of the last old token. That differs by row and token, while a node has one level. So old
@@ -7,28 +7,30 @@ columns for these. A flat state is just a node of level 0.
 """
 
 import torch
+from einops import repeat
 from torch import Tensor
 
 from chunked_attn._torch_path.common import level_of
-from chunked_attn._torch_path.layout import Batch, Block
-from chunked_attn._torch_path.nodes import Node, Path
+from chunked_attn._torch_path.layout import Block, Cohort
+from chunked_attn._torch_path.nodes import Links
+from chunked_attn._torch_path.transition import Node
 
 
-class Carry:
+class Ends:
     def __init__(
-        self, batch: Batch, v: Tensor, levels: int, initial: Tensor | None, dtype: torch.dtype
+        self, cohort: Cohort, v: Tensor, levels: int, initial: Tensor | None, dtype: torch.dtype
     ) -> None:
-        self.batch, self.levels, self.dtype = batch, levels, dtype
+        self.cohort, self.levels, self.dtype = cohort, levels, dtype
         self.heads, self.device = v.shape[2], v.device
-        self.rows = batch.table[0, :, 0].to(v.device)
+        self.rows = cohort.table[0, :, 0].to(v.device)
         self.has_old = initial is not None and levels > 1
-        self.path: Path = []
+        self.links: Links = []
         if initial is not None:
             # The buckets that every row's first token merges are read as one.
             old, shift = self._load(initial), levels if self.has_old else 0
             low = int(self._moved(torch.zeros(1, dtype=torch.int64)).min())
             old[low] = old[: low + 1].sum(0)
-            self.path = [Node(shift + level, old[level], None) for level in range(low, levels)]
+            self.links = [Node(shift + level, old[level], None) for level in range(low, levels)]
 
     def _load(self, state: Tensor) -> Tensor:
         """[N,L,H,K,V] to a fresh [L,n,K,V]"""
@@ -39,38 +41,38 @@ class Carry:
 
     def _moved(self, offsets: Tensor) -> Tensor:
         """The level of the last old token, seen from these indices [rows,m] of each sequence."""
-        position = self.batch.table[4]
+        position = self.cohort.table[4]
         return level_of((position + offsets) ^ (position - 1).clamp(min=0), self.levels)
 
     def _old_levels(self, block: Block) -> Tensor:
         """The level of each old bucket for each token: [n,C,L]."""
-        moved = self._moved(block.offsets()).to(self.device).unflatten(1, (block.count, 1, -1))
-        moved = moved.transpose(0, 1).expand(-1, -1, self.heads, -1).flatten(0, 2)
-        return torch.maximum(moved[..., None], torch.arange(self.levels, device=self.device))
+        moved = self._moved(block.offsets()).to(self.device)
+        moved = repeat(moved, "row (chunk c) -> (chunk row h) c 1", chunk=block.count, h=self.heads)
+        return torch.maximum(moved, torch.arange(self.levels, device=self.device))
 
-    def widen(self, block: Block, scales: Tensor | None) -> Tensor | None:
+    def widen(self, block: Block, level_scales: Tensor | None) -> Tensor | None:
         """The level scales, with the columns for old buckets."""
-        if scales is None or not self.has_old:
-            return scales
-        return torch.cat([scales, scales.gather(2, self._old_levels(block))], 2)
+        if level_scales is None or not self.has_old:
+            return level_scales
+        return torch.cat([level_scales, level_scales.gather(2, self._old_levels(block))], 2)
 
-    def widen_backward(self, block: Block, dscales: Tensor | None) -> Tensor | None:
-        if dscales is None or not self.has_old:
-            return dscales
-        own, old = dscales.chunk(2, dim=2)
+    def widen_backward(self, block: Block, dlevel_scales: Tensor | None) -> Tensor | None:
+        if dlevel_scales is None or not self.has_old:
+            return dlevel_scales
+        own, old = dlevel_scales.chunk(2, dim=2)
         return own + _lift(old, self._old_levels(block)[..., :1], dim=2)
 
     def _last_moved(self) -> Tensor:
         """`_moved` for each row's last token: [1,n,1,1]."""
-        moved = self._moved(self.batch.table[3] - 1).repeat_interleave(self.heads)
-        return moved.to(self.device).view(1, -1, 1, 1)
+        moved = self._moved(self.cohort.table[3] - 1).to(self.device)
+        return repeat(moved, "row 1 -> 1 (row h) 1 1", h=self.heads)
 
     def last_masks(self) -> Tensor:
         """Whether each token of the last chunk is at level l for the last token: [l,n,C,1]."""
-        size, (_, _, _, length, position) = self.batch.size, self.batch.table
+        size, (_, _, _, length, position) = self.cohort.size, self.cohort.table
         level = level_of(((position + length - 1) % size) ^ torch.arange(size), self.levels)
         masks = level == torch.arange(min(self.levels, size.bit_length()))[:, None, None]
-        return masks.repeat_interleave(self.heads, 1).to(self.device, self.dtype).unsqueeze(-1)
+        return repeat(masks.to(self.device, self.dtype), "l row c -> l (row h) c 1", h=self.heads)
 
     def empty_buckets(self, final: Tensor) -> Tensor:
         levels = 2 * self.levels if self.has_old else self.levels
@@ -91,8 +93,8 @@ class Carry:
         return torch.cat([dbuckets, dbuckets.gather(0, target)])
 
     def store_initial_gradient(self, dinitial: Tensor) -> None:
-        dwritten = [node.dwritten for node in self.path if node.dwritten is not None]
-        merged = [dwritten[0]] * (self.levels - len(self.path))
+        dwritten = [node.dwritten for node in self.links if node.dwritten is not None]
+        merged = [dwritten[0]] * (self.levels - len(self.links))
         self._store(dinitial, torch.stack(merged + dwritten))
 
 
