@@ -19,9 +19,9 @@ class CheckoutFinder:
         return PathFinder.find_spec(name, [str(PARENTS[name])]) if name in PARENTS else None
 
 
-def child_environment(**variables):
-    """The environment for a child Python that imports this checkout. A value of None unsets a variable."""
-    path = [str(ROOT), str(ROOT / "kernels"), *filter(None, [os.environ.get("PYTHONPATH")])]
+def child_environment(*folders, **variables):
+    """The environment for a child Python that imports this checkout and `folders`. None unsets a variable."""
+    path = [*map(str, (ROOT, ROOT / "kernels", *folders)), *filter(None, [os.environ.get("PYTHONPATH")])]
     merged = {**os.environ, "PYTHONPATH": os.pathsep.join(path), **variables}
     return {name: value for name, value in merged.items() if value is not None}
 

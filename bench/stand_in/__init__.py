@@ -1,0 +1,9 @@
+"""Triton's own driver and C launchers on CPU tensors, against a libcuda that launches nothing.
+
+After `install()`, a call with `backend="triton"` does all that the host would do for an H100. Its results are
+uninitialised memory. The patches cannot be undone, so give them a process of their own.
+"""
+
+from .driver import STREAM, Launch, install, launches
+
+__all__ = ["STREAM", "Launch", "install", "launches"]
