@@ -1,0 +1,104 @@
+"""Programs, exported programs and files of each release still work. record_release.py made stored/.
+
+tests/nn/test_saving.py has the stored models and caches.
+"""
+
+import importlib.util
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import assert_close
+from record_release import layer_output, outcome, parameters, schemas, signatures
+
+from chunked_attn import log_linear_attention, nn, reference
+
+STORED = sorted((Path(__file__).parent / "stored").iterdir())
+
+
+@pytest.fixture(scope="module", params=STORED, ids=lambda folder: folder.name)
+def release(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def saved(release):
+    return torch.load(release / "tensors.pt", weights_only=True)
+
+
+@pytest.fixture(scope="module")
+def surface(release):
+    return json.loads((release / "surface.json").read_text())
+
+
+def broken_calls(old, new):
+    """The parameters for which a call that suited the old signature would now fail or mean something else."""
+    if old is None or new is None:
+        return [] if old == new else ["property or method"]
+    broken, now = [], {name: (index, kind, default) for index, (name, kind, default) in enumerate(new)}
+    for index, (name, kind, default) in enumerate(old):
+        new_index, new_kind, new_default = now.pop(name, (None, None, None))
+        if kind == "KEYWORD_ONLY":
+            reachable = new_kind in (kind, "POSITIONAL_OR_KEYWORD")
+        else:
+            reachable = new_kind == kind and (new_index == index or kind == "VAR_KEYWORD")
+        if not reachable or default not in (None, new_default):
+            broken.append(name)
+    required = [name for name, (_, kind, default) in now.items() if default is None and "VAR" not in kind]
+    return broken + required
+
+
+@pytest.mark.parametrize(
+    ("new", "broken"),
+    [
+        (lambda a, b=1, d=0, c=2, *, e=3: 0, []),
+        (lambda a, d=0, b=1, *, c=2: 0, ["b"]),
+        (lambda a, b=1, *, c=3: 0, ["c"]),
+        (lambda x, b=1, *, c=2: 0, ["a", "x"]),
+        (lambda a, *, b=1, c: 0, ["b", "c"]),
+    ],
+)
+def test_which_changes_break_a_call(new, broken):
+    assert broken_calls(parameters(lambda a, b=1, *, c=2: 0), parameters(new)) == broken
+
+
+def test_signatures_only_grow(surface):
+    faults = {}
+    for module, released in surface["signatures"].items():
+        if module.endswith("transformers") and not importlib.util.find_spec("transformers"):
+            continue
+        today = signatures(importlib.import_module(module))
+        for name, old in released.items():
+            if broken := broken_calls(old, today[name]) if name in today else "gone":
+                faults[f"{module}.{name}"] = broken
+    assert not faults
+
+
+def test_ops_keep_their_schemas(surface):
+    assert not set(surface["schemas"]) - set(schemas())
+
+
+@pytest.mark.parametrize("name", ["operators", "decoding", "layers"])
+def test_exported_programs_give_their_results_and_gradients(name, release, saved):
+    if torch.__version__ < saved["torch"].partition("+")[0]:
+        pytest.skip("torch does not promise to load what a later version exported")
+    inputs, gradients, want = saved["programs"][name]
+    got = outcome(torch.export.load(release / f"{name}.pt2").module(), inputs, gradients)
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+
+
+def test_state_dicts_load_whole_and_give_their_outputs(saved):
+    for kind, (sizes, options, state_dict, want) in saved["layers"].items():
+        layer = getattr(nn, kind)(*sizes, **options)
+        layer.load_state_dict(state_dict, strict=True)
+        assert_close(layer_output(layer, saved["x"]), want, 1e-5, kind)
+
+
+def test_a_saved_fenwick_state_continues_its_sequence(saved, backend, device):
+    state, tokens = saved["continuation"]
+    (seen,) = state.lengths.tolist()
+    rest = [x[:, seen:].to(device) for x in tokens]
+    got, _ = log_linear_attention(*rest, initial_state=state.to(device), backend=backend)
+    want, _ = reference.log_linear_attention(*(x.double() for x in tokens))
+    assert_close(got, want[:, seen:], 1e-5)
