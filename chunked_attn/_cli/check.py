@@ -41,6 +41,9 @@ def run(only: str | None) -> int:
         if only not in (None, target.backend):
             continue
         title = f"{target.backend} on {target.device}, {str(target.dtype).removeprefix('torch.')}"
+        if target.device == "mps" and (problem := mps_problem()):
+            print(f"\n{title}: not run, because {problem}")
+            continue
         if target.backend == "triton":
             if problem := _backends.kernels_problem(torch.device(target.device), target.dtype):
                 print(f"\n{title}: not run, because {problem}")
@@ -58,6 +61,16 @@ def run(only: str | None) -> int:
     else:
         print(f"\nFAILED: {passed.count(False)} of {len(passed)} checks.")
     return 0 if passed and all(passed) else 1
+
+
+def mps_problem() -> str | None:
+    """Why an Apple GPU cannot be used, if it cannot. Virtual Macs report one, and then fail to allocate."""
+    try:
+        x = torch.ones(256, 256, device="mps")
+        (x @ x).cpu()
+    except RuntimeError as error:
+        return f"one product of PyTorch's own fails there ({str(error).splitlines()[0]})"
+    return None
 
 
 def _targets(has_gpu: bool) -> Iterator[_Target]:

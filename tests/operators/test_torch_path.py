@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from chunked_attn import _torch_path
+from chunked_attn._cli.check import mps_problem
 from chunked_attn._torch_path import layout
 
 
@@ -40,6 +41,8 @@ def test_decays_keep_their_digits_in_a_very_large_chunk(device):
 @pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs an Apple GPU")
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_apple_gpu(variant):
+    if problem := mps_problem():
+        pytest.skip(problem)
     check(make_call(variant, "mps", H=2, packed=[150, 0, 70, 65], seen=[0, 3, 100, 0]), "torch")
 
 

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+import torch
 
 from chunked_attn import _torch_path
 from chunked_attn._cli import main
@@ -57,3 +58,10 @@ def test_check_fails_on_one_wrong_gradient(capsys, monkeypatch, factor):
     rows = [line for line in capsys.readouterr().out.splitlines() if re.search(r"\de-\d", line)]
     assert len(rows) >= 16
     assert all(("FAILED" in row) == ("DeltaNet" in row) for row in rows if row.startswith("  "))
+
+
+@pytest.mark.skipif(torch.backends.mps.is_built(), reason="needs a torch in which MPS fails")
+def test_check_passes_over_an_apple_gpu_that_is_reported_but_fails(capsys, monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert main(["check", "--backend", "torch"]) == 0
+    assert "torch on mps, float32: not run, because" in capsys.readouterr().out
