@@ -11,6 +11,10 @@ WORKERS ?= 2
 PY := $(VENV)/bin/python
 PIP := $(PY) -m pip install --quiet --disable-pip-version-check
 CHECKOUT := PYTHONPATH="$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH}"
+# With a GPU, torch keeps the Triton that it was made for. Without one, $(TRITON) is installed last, because
+# PyPI's torch for Linux pins another, which pip puts back whenever it resolves torch's requirements.
+CHOOSE_TRITON := $(PY) -c "import torch; exit(not torch.cuda.is_available())" \
+	|| $(PIP) --no-deps "$(TRITON); sys_platform == 'linux'"
 
 .PHONY: demo test lint audit gpu-check bench
 
@@ -28,6 +32,8 @@ lint: $(VENV)/.dev
 audit: $(VENV)/.runtime $(VENV)/triton-$(OLDEST_TRITON)
 	$(PY) -m bench.audit --target sm_90
 	PYTHONPATH="$(VENV)/triton-$(OLDEST_TRITON)" $(PY) -m bench.audit --target sm_90
+	PYTHONPATH="tests/support" $(PY) tests/kernels/real_launches.py --all
+	PYTHONPATH="tests/support:$(VENV)/triton-$(OLDEST_TRITON)" $(PY) tests/kernels/real_launches.py
 
 gpu-check:
 	$(CHECKOUT) $(PYTHON) -m bench.gpu_check $(ARGS)
@@ -35,17 +41,16 @@ gpu-check:
 bench:
 	$(CHECKOUT) $(PYTHON) -m bench $(ARGS)
 
-# A GPU build of torch brings the Triton that it was made for, and keeps it.
 $(VENV)/.runtime: pyproject.toml Makefile
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) "$(TORCH)" numpy
-	$(PY) -c "import torch; exit(torch.version.cuda is None and torch.version.hip is None)" \
-		|| $(PIP) "$(TRITON); sys_platform == 'linux'"
 	$(PIP) -e ".[interpreter]"
+	$(CHOOSE_TRITON)
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.runtime constraints.txt
 	$(PIP) -c constraints.txt -e ".[dev]"
+	$(CHOOSE_TRITON)
 	touch $@
 
 $(VENV)/triton-$(OLDEST_TRITON): | $(VENV)/.runtime
