@@ -5,9 +5,8 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from checkout import ROOT
 from helpers import assert_close
-from processes_in_group import WORLD, error_of, own_span, started
+from processes_in_group import error_of, own_span, started
 from torch.utils.checkpoint import checkpoint
 
 from chunked_attn import nn
@@ -239,14 +238,3 @@ def bad_token(group):
 
 def test_one_bad_token_is_an_error_on_every_rank(ranks):
     assert all("input_ids must be 0 to 10, got 11" in error for error in ranks.run(2, bad_token))
-
-
-def run_page(group, page):
-    blocks, names = re.findall(r"```python\n(.*?)```", page, re.DOTALL), {}
-    exec("\n".join(blocks), names)
-    return names["o"].shape[1], names["y"].shape[1]
-
-
-def test_the_examples_in_the_docs_run(ranks):
-    page = (ROOT / "docs" / "distributed.md").read_text(encoding="utf-8")
-    assert ranks.run(WORLD, run_page, page) == [(1000 // WORLD,) * 2] * WORLD

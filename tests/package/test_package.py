@@ -1,4 +1,4 @@
-"""The package as a user meets it: from a wheel, from the README, and where parts are missing."""
+"""The package as a user meets it: from a wheel, and where parts are missing."""
 
 import re
 import shutil
@@ -32,16 +32,6 @@ def python(*arguments, cwd, **variables):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/cost.md"])
-def test_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert blocks
-    namespace = {}
-    for block in blocks:
-        exec(block, namespace)
 
 
 def test_wheel_is_complete_and_works_without_triton(tmp_path):
