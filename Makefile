@@ -29,7 +29,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-audit: $(VENV)/.runtime $(VENV)/triton-$(OLDEST_TRITON)
+audit: $(VENV)/.bench $(VENV)/triton-$(OLDEST_TRITON)
 	$(PY) -m bench.audit --target sm_90
 	PYTHONPATH="$(VENV)/triton-$(OLDEST_TRITON)" $(PY) -m bench.audit --target sm_90
 	PYTHONPATH="tests/support" $(PY) tests/kernels/real_launches.py --all
@@ -45,6 +45,11 @@ $(VENV)/.runtime: pyproject.toml Makefile
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) "$(TORCH)" numpy
 	$(PIP) -e ".[interpreter]"
+	$(CHOOSE_TRITON)
+	touch $@
+
+$(VENV)/.bench: $(VENV)/.runtime
+	$(PIP) -e ".[bench]"
 	$(CHOOSE_TRITON)
 	touch $@
 

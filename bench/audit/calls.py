@@ -4,24 +4,17 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..harness.shapes import Shape
+from ..harness.variant import Variant
+
 Tensors = dict[str, Any]
 # The name of a pass that has just run, and what it cannot avoid reading or writing.
 Passes = Iterator[tuple[str, list[Tensor | None]]]
-
-
-class Shape(NamedTuple):
-    B: int
-    T: int
-    G: int
-    H: int
-    K: int
-    V: int
-    L: int
 
 
 def _empty(*shape: int, dtype: torch.dtype = torch.float32, given: Any = True) -> Any:
@@ -54,26 +47,27 @@ class Call:
 
 @dataclass(frozen=True)
 class Operator(Call):
-    variant: str  # as in "log_gated_delta": log adds level scales, gated adds g, delta adds beta
+    variant: str  # the name of a Variant
     shape: Shape
     normalize: bool = False
     qk_l2norm: bool = False
 
     def tokens(self, *rows: int) -> Tensors:
         _, _, G, H, K, V, L = self.shape
+        variant = Variant.named(self.variant)
         q, k, v = self.project(rows, (G, K), (G, K), (H, V))
         return {
             "q": q,
             "k": k,
             "v": v,
-            "level_scales": _empty(*rows, H, L, dtype=self.dtype, given="log" in self.variant),
-            "g": _empty(*rows, H, given="gated" in self.variant),
-            "beta": _empty(*rows, H, dtype=self.dtype, given="delta" in self.variant),
+            "level_scales": _empty(*rows, H, L, dtype=self.dtype, given=variant.levels),
+            "g": _empty(*rows, *variant.gate_shape(H, K), given=variant.gated),
+            "beta": _empty(*rows, H, dtype=self.dtype, given=variant.delta),
         }
 
     def state(self, rows: int, given: bool = True) -> tuple[Any, Any]:
         _, _, _, H, K, V, L = self.shape
-        levelled = "log" in self.variant
+        levelled = Variant.named(self.variant).levels
         values = _empty(rows, L if levelled else 1, H, K, V + self.normalize, given=given)
         return values, _empty(rows, dtype=torch.int64, given=given and levelled)
 

@@ -1,42 +1,19 @@
 """The calls that are audited, by name. Those in DEFAULT run in CI."""
 
-from typing import NamedTuple
-
 import torch
 
-from .calls import Call, Convolution, ConvolutionStep, Decode, GatedNorm, Shape, Training
+from ..harness.shapes import LONG, PAPER, SERVING, SQUARE, Shape
+from ..harness.variant import Gate, Variant, variant_names
+from .calls import Call, Convolution, ConvolutionStep, Decode, GatedNorm, Training
 
-PAPER = Shape(B=2, T=16384, G=1, H=48, K=128, V=64, L=15)  # the log-linear paper's benchmark
-SQUARE = Shape(B=2, T=16384, G=16, H=16, K=128, V=128, L=15)
-LONG = Shape(B=1, T=131072, G=4, H=4, K=128, V=128, L=18)
 WIDE = Shape(B=2, T=16384, G=6, H=6, K=192, V=384, L=15)  # the paper's Gated DeltaNet
 ODD = Shape(B=3, T=5001, G=3, H=6, K=97, V=24, L=5)
 TINY = Shape(B=1, T=1, G=1, H=1, K=1, V=1, L=1)
 LARGEST = Shape(B=1, T=8192, G=2, H=4, K=512, V=512, L=32)
 HUGE = SQUARE._replace(T=2**20 + 128)  # each row alone has over 2**31 elements
 MANY = SQUARE._replace(B=4112, T=256)  # over 65,535 batch x heads
-SERVING = SQUARE._replace(B=64)
 
-VARIANTS = [f"{log}{name}" for log in ("", "log_") for name in ("linear", "gated", "delta", "gated_delta")]
-
-
-class Goal(NamedTuple):
-    """Upper bounds that the kernels aim for. The audit shows them, and does not fail on them."""
-
-    forward_ratio: float
-    training_ratio: float
-    peak_mib: int
-    launches: int | None
-
-
-GOALS = {
-    "paper/log_gated": Goal(2.8, 4.5, 1200, 12),
-    "square/linear": Goal(1.8, 3.0, 1000, 8),
-    "square/normalize": Goal(2.0, 3.5, 1100, 10),
-    "square/gated": Goal(1.8, 3.0, 1000, 9),
-    "square/gated_delta": Goal(3.0, 4.2, 1400, 11),
-    "square/log_gated_delta": Goal(5, 10, 3000, None),
-}
+VARIANTS = variant_names(Gate.NONE, Gate.HEAD)
 
 
 def _cases() -> dict[str, Call]:
@@ -44,11 +21,10 @@ def _cases() -> dict[str, Call]:
     shapes = {"paper": PAPER, "square": SQUARE, "long": LONG, "huge": HUGE, "many": MANY}
     for variant in VARIANTS:
         cases |= {f"{name}/{variant}": Training(variant, shape) for name, shape in shapes.items()}
-        cases[f"decode/{variant}"] = Decode(
-            variant, SERVING, slots="log" in variant, qk_l2norm="delta" in variant
-        )
-    for variant in ("gated", "log_gated", "gated_delta", "log_gated_delta"):
-        largest = LARGEST._replace(K=256) if "delta" in variant else LARGEST
+        _, delta, levels = Variant.named(variant)
+        cases[f"decode/{variant}"] = Decode(variant, SERVING, slots=levels, qk_l2norm=delta)
+    for variant in variant_names(Gate.HEAD):
+        largest = LARGEST._replace(K=256) if Variant.named(variant).delta else LARGEST
         calls = {
             "chunk64": Training(variant, SQUARE, chunk=64),
             "packed": Training(variant, PAPER, packed=37, fused=True),
@@ -88,7 +64,12 @@ def _cases() -> dict[str, Call]:
 
 CASES = _cases()
 DEFAULT = [
-    *GOALS,
+    "paper/log_gated",
+    "square/linear",
+    "square/normalize",
+    "square/gated",
+    "square/gated_delta",
+    "square/log_gated_delta",
     "l2norm/gated_delta",
     "long/log_gated",
     "huge/gated",

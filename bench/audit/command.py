@@ -1,29 +1,29 @@
 """Compile the launches of full-size calls for real GPUs, and show what they use. Needs no GPU."""
 
 import argparse
-import fnmatch
 import functools
-import json
 import time
 import traceback
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import triton
 from triton.runtime.cache import triton_key
 
-from ..processes import Lost, run_tasks
+from ..harness import options, results
+from ..harness.command import run_command
+from ..harness.processes import Lost, run_tasks
+from ..harness.progress import progress, say
 from .binaries import TARGETS, Binary, Source, compile_binary
-from .cases import CASES, DEFAULT, GOALS
+from .cases import CASES, DEFAULT
 from .dry_run import Pass, dry_run
 from .report import render, summarise
 
 FORMAT_VERSION = 1
 
 
-def _arguments() -> argparse.Namespace:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench.audit", description=__doc__)
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
     parser.add_argument("--target", **several, choices=TARGETS, help="default: all four")
@@ -32,21 +32,9 @@ def _arguments() -> argparse.Namespace:
     which.add_argument("--all", action="store_true", help="every case, not only the default ones")
     parser.add_argument("--list", action="store_true", help="name the chosen cases, and stop")
     parser.add_argument("--no-compile", action="store_true", help="only launches, bytes and memory")
-    parser.add_argument("--jobs", type=int, default=2, help="compilers to run at once (default: 2)")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="save the results")
-    arguments = parser.parse_args()
-    if arguments.jobs < 1:
-        parser.error(f"--jobs must be at least 1, got {arguments.jobs}")
-    if arguments.json and not arguments.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {arguments.json.parent}")
-    names = []
-    for pattern in arguments.case or (CASES if arguments.all else DEFAULT):
-        if not (matches := fnmatch.filter(CASES, pattern)):
-            parser.error(f"no case matches {pattern!r}; --all --list names them")
-        names += matches
-    arguments.case = list(dict.fromkeys(names))
-    arguments.target = list(dict.fromkeys(arguments.target or TARGETS))
-    return arguments
+    parser.add_argument("--jobs", type=options.count, default=2, help="compilers to run at once (default: 2)")
+    parser.add_argument("--json", type=options.new_file, metavar="FILE", help="save the results")
+    return parser
 
 
 def _sources(passes: dict[str, Pass]) -> list[Source]:
@@ -75,28 +63,32 @@ def _audit(arguments: argparse.Namespace, binaries: dict[Source, Binary | str]) 
         yield {"case": name, "target": target, **summarise(CASES[name], passes, binaries)}
 
 
-def main() -> int:
-    arguments = _arguments()
+def _run(arguments: argparse.Namespace) -> int:
+    patterns = arguments.case or (CASES if arguments.all else DEFAULT)
+    arguments.case = options.matching(CASES, patterns, listed_by="--all --list")
+    arguments.target = list(dict.fromkeys(arguments.target or TARGETS))
     if arguments.list:
         print("\n".join(arguments.case))
         return 0
     start = time.monotonic()
-    results = []
+    audited = []
     binaries: dict[Source, Binary | str] = {}
-    for result in _audit(arguments, binaries):
-        results.append(result)
-        print(render(result, GOALS.get(result["case"])), end="\n\n", flush=True)
+    for result in progress(
+        _audit(arguments, binaries), "auditing", len(arguments.case) * len(arguments.target)
+    ):
+        audited.append(result)
+        say(render(result) + "\n")
     if arguments.json:
-        versions = {
-            "format_version": FORMAT_VERSION,
-            "torch": torch.__version__,
-            "triton": triton.__version__,
-        }
-        arguments.json.write_text(json.dumps({**versions, "results": results}, indent=1) + "\n")
-    failed = [f"{result['case']} on {result['target']}" for result in results if result["faults"]]
+        versions = {"torch": torch.__version__, "triton": triton.__version__}
+        results.write({"format_version": FORMAT_VERSION, **versions, "results": audited}, arguments.json)
+    failed = [f"{result['case']} on {result['target']}" for result in audited if result["faults"]]
     spilling = sum(isinstance(binary, Binary) and binary.spills > 0 for binary in binaries.values())
     print(
-        f"Triton {triton.__version__}: {len(results)} calls, {len(binaries)} binaries ({spilling} spill), "
+        f"Triton {triton.__version__}: {len(audited)} calls, {len(binaries)} binaries ({spilling} spill), "
         f"{time.monotonic() - start:.0f} s. " + (f"FAILED: {', '.join(failed)}" if failed else "No faults.")
     )
     return 1 if failed else 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(_parser(), _run, argv)

@@ -3,12 +3,24 @@
 from dataclasses import asdict
 from typing import Any
 
+from ..harness import tables
 from .binaries import Binary, Source, faults
 from .calls import Call
-from .cases import Goal
 from .dry_run import Pass
 
 MIB = 2**20
+HEADER = [
+    "pass",
+    "kernel",
+    "grid",
+    "MiB",
+    "warps",
+    "regs",
+    "spills",
+    "shared KiB",
+    "compile s",
+    "tensor cores",
+]
 
 
 def summarise(call: Call, passes: dict[str, Pass], binaries: dict[Source, Binary | str]) -> dict[str, Any]:
@@ -43,46 +55,34 @@ def _total(passes: list[Pass]) -> dict[str, int]:
     }
 
 
-def _launch_lines(launch: dict[str, Any]) -> list[str]:
-    grid = "x".join(map(str, launch["grid"]))
-    line = f"  {launch['pass']:<9}{launch['kernel']:<30}{grid:>9}{launch['bytes'] / MIB:>9.1f}"
+def _cells(launch: dict[str, Any]) -> list[Any]:
+    cells = [
+        launch["pass"],
+        launch["kernel"],
+        "x".join(map(str, launch["grid"])),
+        f"{launch['bytes'] / MIB:.1f}",
+    ]
     if not (binary := launch.get("binary")):
-        return [line]
+        return cells + [""] * (len(HEADER) - len(cells))
     products = [f"{count} {name}" for name, count in binary["instructions"].items()]
     if binary["scalar_dots"]:
         products.append(f"{binary['scalar_dots']} scalar dots")
-    line += f"{binary['warps']:>6}{binary['registers']:>5}{binary['spills']:>7}"
-    line += f"{binary['shared_memory'] / 1024:>11.1f}{binary['seconds']:>10.1f}  {', '.join(products)}"
-    return [line.rstrip(), *(f"{'':<13}ptxas: {warning}" for warning in binary["warnings"])]
+    cells += [binary["warps"], binary["registers"], binary["spills"]]
+    return [*cells, f"{binary['shared_memory'] / 1024:.1f}", f"{binary['seconds']:.1f}", ", ".join(products)]
 
 
-def _against(value: float, goal: float | None) -> str:
-    return "" if goal is None else f" (goal {goal:g}{', missed' if value > goal else ''})"
-
-
-def render(result: dict[str, Any], goal: Goal | None) -> str:
-    lines = [f"{result['case']} on {result['target']}"]
-    if result["launches"]:
-        header = f"  {'pass':<9}{'kernel':<30}{'grid':>9}{'MiB':>9}"
-        if any("binary" in launch for launch in result["launches"]):
-            header += " warps regs spills shared KiB compile s  tensor cores"
-        lines.append(header)
-    for launch in result["launches"]:
-        lines += _launch_lines(launch)
+def render(result: dict[str, Any]) -> str:
+    lines, launches = [f"{result['case']} on {result['target']}"], result["launches"]
+    if launches:
+        lines.append(tables.plain(HEADER, map(_cells, launches), text=("pass", "kernel", "tensor cores")))
+    for launch in launches:
+        warnings = launch.get("binary", {}).get("warnings", [])
+        lines += [f"ptxas, of {launch['kernel']}: {warning}" for warning in warnings]
     for name, total in result["totals"].items():
-        count, ratio, peak = (
-            total["launches"],
-            total["bytes"] / total["floor_bytes"],
-            total["peak_bytes"] / MIB,
-        )
-        limits: tuple[float | None, ...] = (None, None, None)
-        if goal:
-            training = (goal.launches, goal.training_ratio, goal.peak_mib)
-            limits = training if name == "training" else (None, goal.forward_ratio, None)
+        count, ratio = total["launches"], total["bytes"] / total["floor_bytes"]
         lines.append(
-            f"  {name}: {count} launch{'es' * (count != 1)}{_against(count, limits[0])}, "
-            f"bytes {ratio:.2f} x floor{_against(ratio, limits[1])}, "
-            f"peak {peak:.0f} MiB{_against(peak, limits[2])}"
+            f"{name}: {count} launch{'es' * (count != 1)}, bytes {ratio:.2f} x floor, "
+            f"peak {total['peak_bytes'] / MIB:.0f} MiB"
         )
-    lines += [f"  FAILED: {fault}" for fault in result["faults"]]
+    lines += [f"FAILED: {fault}" for fault in result["faults"]]
     return "\n".join(lines)

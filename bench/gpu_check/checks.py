@@ -16,7 +16,7 @@ from torch import Tensor
 
 import chunked_attn
 
-from .. import ROOT
+from .. import TEST_SUPPORT
 
 Measured = dict[str, Any]
 OPTIONAL_PACKAGES = ("fla", "hypothesis", "pytest", "safetensors", "transformers")
@@ -139,9 +139,7 @@ def _logged(command: list[str], log: Path, **environment: str) -> tuple[int, str
     with log.open("w") as file:
         # Not from the root: its `kernels` folder would hide the package of that name from transformers.
         settings = {**os.environ, "PYTHONUNBUFFERED": "1", **environment}
-        status = subprocess.call(
-            command, stdout=file, stderr=file, cwd=ROOT / "tests" / "support", env=settings
-        )
+        status = subprocess.call(command, stdout=file, stderr=file, cwd=TEST_SUPPORT, env=settings)
     return status, log.read_text(errors="replace")
 
 

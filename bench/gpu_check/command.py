@@ -4,7 +4,6 @@ Exit status: 0 if nothing failed, 1 if a check failed, 3 if none did but some di
 """
 
 import argparse
-import fnmatch
 import multiprocessing
 import os
 import sys
@@ -12,6 +11,7 @@ import tempfile
 import time
 import traceback
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
 from pathlib import Path
@@ -19,9 +19,11 @@ from typing import Any
 
 import torch
 
-from .. import ROOT
-from ..processes import Lost, default_jobs, run_tasks
-from ..saving import save_results
+from .. import ROOT, TEST_SUPPORT
+from ..harness import options, results, tables
+from ..harness.command import run_command
+from ..harness.processes import Lost, default_jobs, run_tasks
+from ..harness.progress import progress, say
 from . import checks
 from .plan import Check, Stage, log_path, plan
 
@@ -29,29 +31,25 @@ FORMAT_VERSION = 1
 Result = dict[str, Any]
 
 
-def _arguments() -> tuple[argparse.Namespace, list[Stage]]:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu_check", description=__doc__)
-    out = os.environ.get("OUT") or ROOT / "build" / "gpu-check"
+    out = options.output_folder(ROOT / "build" / "gpu-check")
     parser.add_argument("--out", type=Path, default=out, help="default: $OUT, or else build/gpu-check")
-    parser.add_argument("--minutes", type=float, default=7.5, help="the time limit (default: 7.5)")
-    parser.add_argument("--jobs", type=int, default=default_jobs(), help="checks to run at once")
+    parser.add_argument("--minutes", type=options.duration, default=7.5, help="the time limit (default: 7.5)")
+    parser.add_argument("--jobs", type=options.count, default=default_jobs(), help="checks to run at once")
     parser.add_argument("--only", nargs="+", default=["*"], metavar="NAME", help="names, or patterns")
     parser.add_argument("--list", action="store_true", help="name the chosen checks, and stop")
     parser.add_argument(
         "--rehearse", action="store_true", help="on the CPU, at tiny sizes, in the interpreter"
     )
     parser.add_argument("--in-process", action="store_true", help="for a debugger: no limit, nothing saved")
-    arguments = parser.parse_args()
-    if arguments.jobs < 1 or not arguments.minutes > 0:
-        parser.error("--jobs and --minutes must be positive")
-    arguments.out = arguments.out.resolve()
+    return parser
+
+
+def _chosen_stages(arguments: argparse.Namespace) -> list[Stage]:
     stages = plan(arguments.rehearse, arguments.out)
-    chosen: set[str] = set()
-    for pattern in arguments.only:
-        if not (matches := fnmatch.filter([name for stage in stages for name in stage.checks], pattern)):
-            parser.error(f"no check matches {pattern!r}; --list names them")
-        chosen.update(matches)
-    return arguments, [
+    chosen = options.matching([name for stage in stages for name in stage.checks], arguments.only)
+    return [
         stage._replace(checks={name: check for name, check in stage.checks.items() if name in chosen})
         for stage in stages
     ]
@@ -86,21 +84,21 @@ def _lost(lost: Lost, log: Path) -> Result:
     return {"status": "failed", "reason": "\n".join([lost.reason, *failures[:8]])}
 
 
-def _show(name: str, result: Result) -> None:
+def _detail(result: Result) -> str:
     detail = result.get("reason") or result.get("summary", "")
     if errors := result.get("errors"):
         worst = max(errors, key=errors.get)
         detail = f"largest error {errors[worst]:.1e}, in {worst}"
-    print(f"{result['status']:<11}{name:<35} {detail}", flush=True)
+    return str(detail)
 
 
 def _prepare_environment(links: Path, rehearsal: bool) -> None:
     """Child processes import this checkout, without its root on their path."""
     for package in ("bench", "chunked_attn", "kernels/chunked_attn_kernels"):
         (links / Path(package).name).symlink_to(ROOT / package)
-    paths = [str(links), str(ROOT / "tests" / "support"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    paths = [str(links), str(TEST_SUPPORT), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     os.environ["PYTHONPATH"] = os.pathsep.join(os.path.abspath(path) for path in paths if path)
-    sys.path.append(str(ROOT / "tests" / "support"))
+    sys.path.append(str(TEST_SUPPORT))
     os.environ["TRITON_INTERPRET"] = "1" if rehearsal else "0"
     os.environ["CHUNKED_ATTN_SELF_CHECK"] = "0"  # it would stop a wrong kernel before its error is measured
     os.environ.setdefault("OMP_NUM_THREADS", "2")
@@ -108,7 +106,7 @@ def _prepare_environment(links: Path, rehearsal: bool) -> None:
     multiprocessing.set_forkserver_preload([__name__, "torch._dynamo"] if rehearsal else [])
 
 
-def _run(arguments: argparse.Namespace, stages: list[Stage], start: float) -> list[Result]:
+def _in_workers(arguments: argparse.Namespace, stages: list[Stage], start: float) -> dict[str, Result]:
     def attempt_all(named: dict[str, Check], jobs: int, share: float) -> Any:
         tasks = {name: partial(_attempt, check, arguments.rehearse) for name, check in named.items()}
         for name, result in run_tasks(tasks, jobs, "forkserver", start + share * 60 * arguments.minutes):
@@ -120,33 +118,36 @@ def _run(arguments: argparse.Namespace, stages: list[Stage], start: float) -> li
     if machine["status"] != "passed":
         sys.exit(f"Nothing was checked. {machine['reason']}")
     del machine["status"], machine["seconds"]
-    print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)
+    say(", ".join(f"{name} {value}" for name, value in machine.items()))
 
     arguments.out.mkdir(parents=True, exist_ok=True)
-    results = {name: {"status": "pending"} for stage in stages for name in stage.checks}
-    for name in results:
+    outcomes = {name: {"status": "pending"} for stage in stages for name in stage.checks}
+    for name in outcomes:
         log_path(arguments.out, name).unlink(missing_ok=True)  # an earlier run's would be read as this one's
     report = {
         "format_version": FORMAT_VERSION,
         "rehearsal": arguments.rehearse,
         "machine": machine,
-        "checks": results,
+        "checks": outcomes,
     }
-    save_results(report, arguments.out)
+    results.save(report, arguments.out)
     stages = [stage for stage in stages if stage.checks]
     for stage in stages:
         share = 1 if stage is stages[-1] else stage.share
-        for name, result in attempt_all(stage.checks, 1 if stage.alone else arguments.jobs, share):
-            results[name] = result
-            _show(name, result)
-            save_results(report, arguments.out)
+        ended = attempt_all(stage.checks, 1 if stage.alone else arguments.jobs, share)
+        for name, result in progress(ended, "checking", len(stage.checks)):
+            outcomes[name] = result
+            results.save(report, arguments.out)
+            if result["status"] == "failed":  # worth knowing minutes before the table
+                say(f"{name} failed: {result['reason']}")
     print(f"Saved in {arguments.out}")
-    return list(results.values())
+    return outcomes
 
 
-def main() -> int:
+def _run(arguments: argparse.Namespace) -> int:
     start = time.monotonic()
-    arguments, stages = _arguments()
+    arguments.out = arguments.out.resolve()
+    stages = _chosen_stages(arguments)
     chosen = {name: check for stage in stages for name, check in stage.checks.items()}
     if arguments.list:
         print("\n".join(chosen))
@@ -154,15 +155,17 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as links:
         _prepare_environment(Path(links), arguments.rehearse)
         if arguments.in_process:
-            results = []
-            for name, check in chosen.items():
-                results.append(_attempt(check, arguments.rehearse))
-                _show(name, results[-1])
+            outcomes = {name: _attempt(check, arguments.rehearse) for name, check in chosen.items()}
         else:
-            results = _run(arguments, stages, start)
-    counts = Counter(result["status"] for result in results)
-    print(
-        ", ".join(f"{count} {status}" for status, count in counts.items()),
-        f"in {time.monotonic() - start:.0f} s",
-    )
+            outcomes = _in_workers(arguments, stages, start)
+    header = ["status", "check", "detail"]
+    rows = [[result["status"], name, _detail(result)] for name, result in outcomes.items()]
+    print(tables.plain(header, rows, text=header))
+    counts = Counter(result["status"] for result in outcomes.values())
+    totals = ", ".join(f"{count} {status}" for status, count in counts.items())
+    print(f"{totals} in {time.monotonic() - start:.0f} s")
     return 1 if counts["failed"] else 3 if counts["unfinished"] else 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(_parser(), _run, argv, "Interrupted. The checks that ended are saved.")

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import ROOT
+from ..harness import shapes
 from . import checks
 
 Check = Callable[[], checks.Measured]
 VARIANTS = [f"{log}{name}" for name in ("gated", "gated_delta", "linear", "delta") for log in ("log_", "")]
-SQUARE = {"G": 16, "H": 16, "K": 128, "V": 128, "L": 15}
-PAPER = {"G": 1, "H": 48, "K": 128, "V": 64, "L": 15}
+SQUARE, PAPER = ({name: getattr(shape, name) for name in "GHKVL"} for shape in (shapes.SQUARE, shapes.PAPER))
 RAGGED = {
     "G": 2,
     "H": 4,
@@ -50,7 +50,7 @@ def _test_files() -> dict[str, Path]:
     first = ("operators", "kernels")
     files = sorted((ROOT / "tests").rglob("test_*.py"), key=lambda f: (f.parent.name not in first, f))
     takes_device = re.compile(r"^def \w+\([^)]*\bdevice\b[^)]*\):", re.MULTILINE)
-    return {file.stem: file for file in files if takes_device.search(file.read_text())}
+    return {file.stem: file for file in files if takes_device.search(file.read_text(encoding="utf-8"))}
 
 
 def plan(rehearsal: bool, folder: Path) -> list[Stage]:
@@ -82,7 +82,7 @@ def plan(rehearsal: bool, folder: Path) -> list[Stage]:
         "large/past_65535_heads": large("gated", **SQUARE, T=20, copies=4112),
         "large/square_gated_delta": large("gated_delta", **SQUARE, T=16384, copies=2),
         "large/square_log_gated_delta": large("log_gated_delta", **SQUARE, T=16384, copies=2),
-        "large/long": large("log_gated", T=131072, G=4, H=4, K=128, V=128, L=18),
+        "large/long": large("log_gated", **shapes.LONG._asdict()),
     }
 
     third: dict[str, Check] = {}

@@ -4,10 +4,8 @@ Run the same command again to resume. Exit status: 0, or 1 if a run failed, or 1
 """
 
 import argparse
-import importlib.util
-import os
-import platform
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -15,9 +13,12 @@ from typing import Any
 
 import torch
 
-from .. import ROOT, interrupts
-from ..machine import processor, version
-from ..processes import cores
+from ..harness import options
+from ..harness.command import run_command
+from ..harness.machine import processor, software
+from ..harness.pictures import draw_if_possible
+from ..harness.processes import cores
+from ..harness.results import FILE_NAME, Refused, Report
 from . import corpus, plots, study, tables
 from .models import MODELS
 from .position import Position
@@ -44,17 +45,17 @@ def _parser() -> argparse.ArgumentParser:
         help="cpu (the default) suits two cores; paper needs a GPU; tiny is a rehearsal",
     )
     add("--models", nargs="+", choices=MODELS, default=list(MODELS), metavar="NAME", help=", ".join(MODELS))
-    add("--steps", type=int, help="training steps a run, in place of the preset's")
+    add("--steps", type=options.count, help="training steps a run, in place of the preset's")
     add("--text", nargs="+", type=Path, default=[], metavar="PATH", help="for position: files and folders")
     add("--device", choices=("cpu", "cuda"), help="default: cuda for the paper preset, else cpu")
-    add("--jobs", type=int, help="runs at a time (default: one for each core, or one on a GPU)")
+    add("--jobs", type=options.count, help="runs at a time (default: one for each core, or one on a GPU)")
     add("--out", type=Path, help="default: quality/TASK-PRESET in $OUT, or else in build/")
     add("--show", type=Path, metavar="JSON", help="print a saved report and draw its plots, and stop")
     return parser
 
 
 def _folder(arguments: argparse.Namespace, task: str, preset: str) -> Path:
-    return arguments.out or Path(os.environ.get("OUT") or ROOT / "build") / "quality" / f"{task}-{preset}"
+    return arguments.out or options.output_folder() / "quality" / f"{task}-{preset}"
 
 
 def _task(arguments: argparse.Namespace) -> Task:
@@ -75,29 +76,27 @@ def _machine(device: str, jobs: int) -> dict[str, Any]:
         "gpu": torch.cuda.get_device_name() if device == "cuda" else None,
         "cpu": processor(),
         "jobs": jobs,
-        "python": platform.python_version(),
-        **{package: version(package) for package in ("torch", "triton", "numpy")},
+        **software("torch", "triton", "numpy"),
     }
 
 
-def _conclude(report: study.Report, folder: Path) -> None:
+def _conclude(report: Report, folder: Path) -> None:
     print(tables.markdown(report))
-    if importlib.util.find_spec("matplotlib") is None:
-        print("No plots: matplotlib is not installed. --show draws them from the JSON on any machine.")
-    elif path := plots.draw(report, folder):
-        print(f"Drew {path}")
+    draw_if_possible(lambda: filter(None, [plots.draw(report, folder)]))
 
 
-def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace) -> int:
+    if arguments.show:
+        report = study.load(arguments.show)
+        _conclude(report, _folder(arguments, report["task"], report["preset"]))
+        return 0
     if arguments.task is None:
-        parser.error(f"name a task ({', '.join(PRESETS)}), or pass --show")
-    if not all(x is None or x > 0 for x in (arguments.steps, arguments.jobs)):
-        parser.error("--steps and --jobs must be positive")
+        raise Refused(f"name a task ({', '.join(PRESETS)}), or pass --show")
     if arguments.text and arguments.task != Position.name:
-        parser.error(f"--text is for the task {Position.name}; {arguments.task} generates its own data")
+        raise Refused(f"--text is for the task {Position.name}; {arguments.task} generates its own data")
     device = arguments.device or ("cuda" if arguments.preset == "paper" else "cpu")
     if device == "cuda" and not torch.cuda.is_available():
-        parser.error("this needs a CUDA device, and torch sees none; --preset cpu runs without one")
+        raise Refused("this needs a CUDA device, and torch sees none; --preset cpu runs without one")
 
     torch.set_num_threads(1)  # Runs share the cores, and a pool of threads would not survive the fork.
     import_module("torch._dynamo")  # The optimiser imports it, which would cost each run some seconds.
@@ -109,23 +108,11 @@ def _run(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
             print(f"Resuming after {len(report['runs'])} saved runs")
         failed = study.Study(task, report, folder, device, jobs).run(list(dict.fromkeys(arguments.models)))
     _conclude(report, folder)
-    print(f"Saved in {folder / 'results.json'}")
+    print(f"Saved in {folder / FILE_NAME}")
     if failed:
         print(f"{failed} runs failed. The same command tries them again.", file=sys.stderr)
     return 1 if failed else 0
 
 
-def main() -> int:
-    parser = _parser()
-    arguments = parser.parse_args()
-    try:
-        with interrupts.raised():  # so that the runs' processes are ended too
-            if arguments.show is None:
-                return _run(parser, arguments)
-            report = study.load(arguments.show)
-            _conclude(report, _folder(arguments, report["task"], report["preset"]))
-    except KeyboardInterrupt:
-        parser.exit(130, "Interrupted. The same command resumes.\n")
-    except (corpus.CorpusError, study.Refused, OSError) as error:
-        parser.exit(2, f"{parser.prog}: error: {error}\n")
-    return 0
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(_parser(), _run, argv, "Interrupted. The same command resumes.")

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..harness.results import Refused
+
 # Other people's packages; tests, which not every Python ships; and generated tables.
 NOT_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
 HELD_OUT = 0.1  # of the files that are long enough, for validation and again for test
 
 
-class CorpusError(ValueError):
+class CorpusError(Refused):
     """The named text cannot be used."""
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from ..harness.results import Report
 from .models import MODELS
 from .results import Result, recency_gain, results, spread, twins
-from .study import Report
 from .task import Array
 
 # A log-linear model has its twin's colour, and a solid line where the twin's is dashed.

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..harness.results import Report
 from .models import MODELS
-from .study import Report
 from .task import Array
 
 FEW = 200  # A cell of the recency grid with fewer queries than this is mostly noise, and is left blank.

@@ -15,29 +15,20 @@ from typing import Any
 
 import torch
 
-from ..processes import Lost, run_tasks
-from ..saving import save_results
+from ..harness import results
+from ..harness.processes import Lost, run_tasks
+from ..harness.progress import progress, say
+from ..harness.results import Refused, Report
 from . import models
 from .task import Task
 from .training import Run, perform
 
 FORMAT_VERSION = 1
 SEEDS = (0, 1, 2)  # The first is also the search's.
-Report = dict[str, Any]
-
-
-class Refused(ValueError):
-    """Saved results that cannot be read, or continued."""
 
 
 def load(path: Path) -> Report:
-    try:
-        saved = json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
-        raise Refused(f"cannot read {path}: {error}") from error
-    if not isinstance(saved, dict) or "runs" not in saved or saved.get("format_version") != FORMAT_VERSION:
-        raise Refused(f"{path} is not a quality report of format {FORMAT_VERSION}")
-    return saved
+    return results.load(path, kind="quality", version=FORMAT_VERSION, key="runs")
 
 
 @contextmanager
@@ -71,7 +62,7 @@ def _device(machine: dict[str, Any]) -> str:
 def begin(task: Task, preset: str, machine: dict[str, Any], folder: Path) -> Report:
     """The report that `folder` holds, if it is this task's, or else a new one."""
     settings = _settings(task)
-    if not (path := folder / "results.json").exists():
+    if not (path := folder / results.FILE_NAME).exists():
         if any(folder.glob("checkpoints/*.pt")):
             raise Refused(f"{folder} holds checkpoints but no results.json: remove it, or pass another --out")
         return {
@@ -134,7 +125,7 @@ class Study:
             print(f"{name}, width {width}:", *(f" {key} {value:,}" for key, value in sizes.items()))
         order = product(models.MODELS, self.task.widths)
         self.report["models"] = [known[group] for group in order if group in known]
-        save_results(self.report, self.folder)
+        results.save(self.report, self.folder)
 
     def _entries(self) -> dict[Run, dict[str, Any]]:
         return {Run(*(entry[key] for key in Run._fields)): entry for entry in self.report["runs"]}
@@ -150,20 +141,18 @@ class Study:
     def _perform(self, phase: str, runs: list[Run], *, test: bool) -> int:
         work = {run: partial(perform, self.task, run, self.device, self.folder, test=test) for run in runs}
         # CUDA does not survive a fork, but on a CPU a fork saves the imports.
-        results = run_tasks(work, self.jobs, "spawn" if self.device == "cuda" else "fork")
+        ended = run_tasks(work, self.jobs, "spawn" if self.device == "cuda" else "fork")
         start, before, failed = time.monotonic(), self.report["seconds"], 0
-        for number, (run, entry) in enumerate(results, 1):
-            elapsed = time.monotonic() - start
+        for run, entry in progress(ended, phase, len(runs)):
             if isinstance(entry, Lost):
                 failed, outcome = failed + 1, f"FAILED, {entry.reason}"
             else:
                 self.report["runs"] = [x for _, x in sorted((self._entries() | {run: entry}).items())]
-                self.report["seconds"] = round(before + elapsed, 1)
-                save_results(self.report, self.folder)
+                self.report["seconds"] = round(before + time.monotonic() - start, 1)
+                results.save(self.report, self.folder)
                 self._prune(run)
                 outcome = f"validation loss {_loss(entry):.4f}"
-            left = elapsed / number * (len(runs) - number) / 60
-            print(f"{phase} {number}/{len(runs)}, {left:.0f} min left: {run}: {outcome}", flush=True)
+            say(f"{phase}: {run}: {outcome}")
         return failed
 
 

@@ -5,8 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ..harness.results import Report
+from ..harness.tables import markdown as markdown_table
 from .results import Result, recency_gain, results, spread, twins
-from .study import SEEDS, Report
+from .study import SEEDS
 from .task import Array
 
 Row = Sequence[Any]
@@ -14,7 +16,7 @@ Tables = Iterator[tuple[str, str]]  # captions and tables
 
 
 def _table(header: Row, rows: Iterable[Row]) -> str:
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows))
+    return markdown_table(header, rows, text=header[:1])
 
 
 def _cells(scores: Array, form: str = ".1f") -> list[str]:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from chunked_attn import nn
 
+from ..harness.progress import say
 from . import models
 from .task import UNSCORED, Predictor, Task, mean, stream
 
@@ -86,7 +87,7 @@ def train(task: Task, run: Run, device: str, path: Path) -> tuple[nn.CausalLM, f
             torch.save({**state, "steps": step + 1, "seconds": seconds}, draft)
             draft.replace(path)
             if not last:
-                print(f"  {run}: step {step + 1:,} of {task.steps:,}, loss {loss.item():.3f}", flush=True)
+                say(f"  {run}: step {step + 1:,} of {task.steps:,}, loss {loss.item():.3f}")
     return model, seconds
 
 

@@ -4,21 +4,23 @@ Exit status: 0, or 1 if one of our own results was wrong or failed, or 3 if the 
 """
 
 import argparse
-import fnmatch
-import importlib.util
 import math
 import os
 import sys
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .. import ROOT
-from ..processes import Lost, default_jobs, run_tasks
-from ..saving import save_results
+from ..harness import options, results
+from ..harness.command import run_command
+from ..harness.pictures import draw_if_possible
+from ..harness.processes import Lost, default_jobs, run_task, run_tasks
+from ..harness.progress import progress, say
+from ..harness.results import Refused, Report
 from . import plots, report, worker
 from .case import PEERS, Case
 from .measure import rows_of
@@ -38,22 +40,23 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--only", nargs="+", default=["*"], metavar="NAME", help="names of cases, or patterns")
     add("--list", action="store_true", help="name the chosen cases, and stop")
-    out = Path(os.environ.get("OUT") or ROOT / "build") / "bench"
+    out = options.output_folder() / "bench"
     add("--out", type=Path, default=out, help="default: $OUT/bench, or else build/bench")
-    add("--minutes", type=float, help="the time limit (default: 7.5 for quick, 9.5 for sweep, else none)")
-    add("--jobs", type=int, help="processes that compile kernels at once")
-    add("--threads", type=int, default=1, help="PyTorch's threads on the CPU (default: 1)")
+    add(
+        "--minutes",
+        type=options.duration,
+        help="the time limit (default: 7.5 for quick, 9.5 for sweep, else none)",
+    )
+    add("--jobs", type=options.count, help="processes that compile kernels at once")
+    add("--threads", type=options.count, default=1, help="PyTorch's threads on the CPU (default: 1)")
     add("--rehearse", action="store_true", help="a GPU set on the CPU, at tiny sizes, in the interpreter")
     add("--show", type=Path, metavar="JSON", help="print a saved report and draw its plots, and stop")
     return parser
 
 
-def _choose(parser: argparse.ArgumentParser, name: str, arguments: argparse.Namespace) -> Cases:
-    cases, chosen = SETS[name](), set()
-    for pattern in arguments.only:
-        if not (matches := fnmatch.filter(cases, pattern)):
-            parser.error(f"no case of the set {name} matches {pattern!r}; --list names them")
-        chosen.update(matches)
+def _choose(name: str, arguments: argparse.Namespace) -> Cases:
+    cases = SETS[name]()
+    chosen = options.matching(cases, arguments.only, listed_by=f"--set {name} --list")
     return {
         name: case.tiny() if arguments.rehearse else case for name, case in cases.items() if name in chosen
     }
@@ -73,62 +76,45 @@ def _compile(cases: Cases, device: str, arguments: argparse.Namespace, method: s
             if contender not in ("torch", "transformers", "softmax", "projections"):
                 task = partial(worker.compile_kernels, case, contender, device, arguments.rehearse)
                 tasks.setdefault((case.binaries(), contender), task)
-    late = set()
-    results = run_tasks(tasks, arguments.jobs or default_jobs(), method, deadline)
-    for number, ((binaries, _), result) in enumerate(results, 1):
-        if isinstance(result, Lost) and result.out_of_time:
-            late.add(binaries)
-        else:
-            print(f"compiled {number}/{len(tasks)}", flush=True)
+    ended = progress(
+        run_tasks(tasks, arguments.jobs or default_jobs(), method, deadline), "compiling", len(tasks)
+    )
+    late = {binaries for (binaries, _), result in ended if isinstance(result, Lost) and result.out_of_time}
     return dict(sorted(cases.items(), key=lambda item: item[1].binaries() in late))
 
 
-def _measure(cases: Cases, folder: Path, method: str, deadline: float) -> worker.Report:
+def _measure(cases: Cases, folder: Path, method: str, deadline: float) -> Report:
     """One process measures everything. If it dies, its rows are labelled and another carries on."""
     while True:
-        ((_, lost),) = run_tasks({0: partial(worker.measure_pending, cases, folder)}, 1, method, deadline)
-        saved = worker.load(folder / "results.json")
+        lost = run_task(partial(worker.measure_pending, cases, folder), method, deadline)
+        saved = worker.load(folder / results.FILE_NAME)
         if not isinstance(lost, Lost):
             return saved
         running = [row for row in saved["rows"] if row["status"] == "running"]
         final = lost.out_of_time or not running
-        for row in running + [row for row in saved["rows"] if final and row["status"] == "pending"]:
+        stopped = [row for row in saved["rows"] if row in running or (final and row["status"] == "pending")]
+        for row in stopped:
             row |= {"status": "unfinished" if lost.out_of_time else "crashed", "reason": lost.reason}
-            print(" " * 6 + report.line(row), flush=True)
-        save_results(saved, folder)
+        results.save(saved, folder)
+        say(report.by_case(stopped))
         if final:
             return saved
 
 
-def _conclude(saved: worker.Report, folder: Path) -> None:
+def _conclude(saved: Report, folder: Path) -> None:
     print("\n".join(report.summary(saved)))
-    if importlib.util.find_spec("matplotlib") is None:
-        print("No plots: matplotlib is not installed. --show draws them from the JSON on any machine.")
-        return
-    for path in plots.draw(saved, folder):
-        print(f"Drew {path}")
+    draw_if_possible(lambda: plots.draw(saved, folder))
 
 
-def _show(parser: argparse.ArgumentParser, path: Path, folder: Path) -> None:
-    try:
-        saved = worker.load(path)
-    except (OSError, ValueError) as error:
-        parser.error(f"cannot read {path}: {error}")
-    print("\n".join([report.HEADER, *map(report.line, saved["rows"])]))
-    _conclude(saved, folder)
-
-
-def main() -> int:
-    start, parser = time.monotonic(), _parser()
-    arguments = parser.parse_args()
-    if not all(x is None or x > 0 for x in (arguments.minutes, arguments.jobs, arguments.threads)):
-        parser.error("--minutes, --jobs and --threads must be positive")
-    folder, rehearsal = arguments.out.resolve(), arguments.rehearse
+def _run(arguments: argparse.Namespace) -> int:
+    start, folder, rehearsal = time.monotonic(), arguments.out.resolve(), arguments.rehearse
     if arguments.show:
-        _show(parser, arguments.show, folder)
+        saved = worker.load(arguments.show)
+        print(report.by_case(saved["rows"]))
+        _conclude(saved, folder)
         return 0
     if arguments.list and arguments.set:
-        print("\n".join(_choose(parser, arguments.set, arguments)))
+        print("\n".join(_choose(arguments.set, arguments)))
         return 0
 
     os.environ["TRITON_INTERPRET"] = "1" if rehearsal else "0"
@@ -136,24 +122,21 @@ def main() -> int:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that counts CPU memory logs each use
     if arguments.set == "sweep":
         os.environ["CHUNKED_ATTN_SELF_CHECK"] = "0"  # one candidate's verdict would stand for all
-    method = (
-        "fork" if rehearsal else "spawn"
-    )  # CUDA does not survive a fork, but a rehearsal saves the imports
-    ((_, machine),) = run_tasks(
-        {0: partial(worker.machine, rehearsal or arguments.set == "cpu", rehearsal)}, 1, method
-    )
+    # CUDA does not survive a fork, but a rehearsal saves the imports.
+    method = "fork" if rehearsal else "spawn"
+    machine = run_task(partial(worker.machine, rehearsal or arguments.set == "cpu", rehearsal), method)
     if isinstance(machine, Lost):
         sys.exit(f"Nothing was measured: while probing the device, {machine.reason}")
     name = arguments.set or ("quick" if machine["gpu"] or rehearsal else "cpu")
     if name != "cpu" and not machine["gpu"] and not rehearsal:
-        parser.error(f"the set {name} needs a CUDA device, and torch sees none; --rehearse runs without one")
-    cases = _choose(parser, name, arguments)
+        raise Refused(f"the set {name} needs a CUDA device, and torch sees none; --rehearse runs without one")
+    cases = _choose(name, arguments)
     if arguments.list:
         print("\n".join(cases))
         return 0
 
     print(", ".join(f"{key} {value}" for key, value in machine.items() if isinstance(value, str | int)))
-    print(f"Ceilings: {machine['bytes_per_second'] / 1e9:,.1f} GB/s, {machine['flops'] / 1e9:,.0f} GFLOP/s")
+    say(f"Ceilings: {machine['bytes_per_second'] / 1e9:,.1f} GB/s, {machine['flops'] / 1e9:,.0f} GFLOP/s")
     folder.mkdir(parents=True, exist_ok=True)
     saved = {
         "format_version": worker.FORMAT_VERSION,
@@ -163,19 +146,24 @@ def main() -> int:
         "cases": {name: _describe(case) for name, case in cases.items()},
         "rows": [row for name, case in cases.items() for row in rows_of(name, case)],
     }
-    save_results(saved, folder)
+    results.save(saved, folder)
     limit = 60 * (arguments.minutes or MINUTES.get(name, math.inf))
     if machine["gpu"] or arguments.jobs:
         cases = _compile(cases, machine["device"], arguments, method, start + COMPILING * limit)
-    print(" " * 6 + report.HEADER, flush=True)
     saved = _measure(cases, folder, method, start + limit)
     _conclude(saved, folder)
 
     counts = Counter(row["status"] for row in saved["rows"])
     totals = ", ".join(f"{count} {status}" for status, count in counts.items())
-    print(f"{totals} in {time.monotonic() - start:.0f} s. Saved in {folder / 'results.json'}")
+    print(f"{totals} in {time.monotonic() - start:.0f} s. Saved in {folder / results.FILE_NAME}")
     # A candidate of the sweep may well be wrong: that is what its check is for.
     ours = [row for row in saved["rows"] if row["contender"] not in PEERS and "=" not in row["contender"]]
     if any(row["status"] in ("wrong", "failed", "crashed") for row in ours):
         return 1
     return 3 if counts["unfinished"] else 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(
+        _parser(), _run, argv, "Interrupted. What was measured is saved, and --show prints it."
+    )

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from chunked_attn import FenwickState, decode_step, reference
 
-from ..audit.calls import Shape
+from ..harness.shapes import Shape
+from ..harness.variant import Variant
 from . import peers
 from .case import LIMITS, Case, Job, Tensors, errors
 from .operators import attend, random_tokens, tiny_shape, without_levels
@@ -62,7 +63,7 @@ class Decoding(Case):
         )
 
     def prepare(self, device: torch.device) -> Callable[[str, str], Job]:
-        tokens = random_tokens(self.variant, self.shape._replace(T=1), self.dtype, device)
+        tokens = random_tokens(Variant.named(self.variant), self.shape._replace(T=1), self.dtype, device)
 
         def job(contender: str, mode: str) -> Job:
             x = without_levels(tokens) if contender == "flat" else tokens

@@ -12,14 +12,15 @@ from torch import Tensor
 import chunked_attn
 from chunked_attn import cost, reference
 
-from ..audit.calls import Shape
+from ..harness.shapes import Shape
+from ..harness.variant import Variant
 from . import meters, peers
 from .case import LIMITS, WIDER, Case, Errors, Job, Tensors, errors, passes
 
 PREFIX = 200  # the tokens that the fp64 reference checks: over three chunks of the PyTorch path
 
 
-def random_tokens(variant: str, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensors:
+def random_tokens(variant: Variant, shape: Shape, dtype: torch.dtype, device: torch.device) -> Tensors:
     """Gates and writes are mostly weak, so that a fault in a far chunk shows in the check."""
     B, T, G, H, K, V, L = shape
 
@@ -27,12 +28,12 @@ def random_tokens(variant: str, shape: Shape, dtype: torch.dtype, device: torch.
         return torch.randn(B, T, *sizes, device=device)
 
     x = {"q": normal(G, K), "k": normal(G, K), "v": normal(H, V)}
-    if "log" in variant:
+    if variant.levels:
         x["level_scales"] = F.softplus(normal(H, L))
-    if "delta" in variant:
+    if variant.delta:
         x["k"], x["beta"] = F.normalize(x["k"], dim=-1), (normal(H) - 2).sigmoid()
     x = {name: value.to(dtype) for name, value in x.items()}
-    return x | ({"g": -0.003 * normal(H).exp()} if "gated" in variant else {})
+    return x | ({"g": -0.003 * normal(*variant.gate_shape(H, K)).exp()} if variant.gated else {})
 
 
 def without_levels(x: Tensors) -> Tensors:
@@ -60,7 +61,7 @@ def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 class Operator(Case):
     """The contender "flat" is ours without the levels. "softmax" and "projections" have H heads of V."""
 
-    variant: str  # as in "log_gated_delta": log adds level scales, gated adds g, delta adds beta
+    variant: str  # the name of a Variant
     shape: Shape
     normalize: bool = False
     retention: bool = False  # each head has a constant gate, which takes no gradient
@@ -77,7 +78,7 @@ class Operator(Case):
         B, T, _, H, *_ = shape = self.shape
         if self.documents:
             shape = shape._replace(B=1, T=B * T)
-        x = random_tokens(self.variant, shape, self.dtype, device)
+        x = random_tokens(Variant.named(self.variant), shape, self.dtype, device)
         if self.normalize:  # sums of scores must stay away from zero
             x |= {name: F.elu(x[name]) + 1 for name in "qk"}
         x = {name: value.requires_grad_() for name, value in x.items()}

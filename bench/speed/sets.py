@@ -1,12 +1,11 @@
-"""What is measured, the most telling first. Plots and targets find their rows by these names."""
+"""What is measured, the most telling first. Plots find their rows by these names."""
 
 from dataclasses import replace
 from functools import partial
 
 import torch
 
-from ..audit.calls import Shape
-from ..audit.cases import LONG, PAPER, SERVING, SQUARE
+from ..harness.shapes import LONG, PAPER, SERVING, SQUARE, Shape
 from . import sweep
 from .case import Case
 from .decoding import Decoding

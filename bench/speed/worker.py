@@ -1,9 +1,7 @@
 """What runs in child processes. The parent never touches the GPU, so it outlives any fault there."""
 
 import contextlib
-import json
 import os
-import platform
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -11,9 +9,10 @@ from typing import Any
 
 import torch
 
-from .. import ROOT
-from ..machine import processor, version
-from ..saving import save_results
+from .. import ROOT, TEST_SUPPORT
+from ..harness import results
+from ..harness.machine import processor, software
+from ..harness.progress import progress, say
 from . import meters, report
 from .case import Case
 from .measure import Row, measure
@@ -25,21 +24,17 @@ EFFORTS = {
     "cpu": Effort(5, 15, 1.5, 0.02),
     "rehearsal": Effort(1, 1, 0, 0),
 }
-Report = dict[str, Any]
 
 
-def load(path: Path) -> Report:
-    saved = json.loads(path.read_text())
-    if not isinstance(saved, dict) or "rows" not in saved or saved.get("format_version") != FORMAT_VERSION:
-        raise ValueError(f"it is not a benchmark report of format {FORMAT_VERSION}")
-    return saved
+def load(path: Path) -> results.Report:
+    return results.load(path, kind="benchmark", version=FORMAT_VERSION, key="rows")
 
 
 def _enter(device: str, rehearsal: bool) -> torch.device:
     # transformers would take the root's `kernels` folder for the package of that name.
     sys.path[:] = [path for path in sys.path if Path(path).resolve() != ROOT]
     if rehearsal:
-        sys.path.append(str(ROOT / "tests" / "support"))
+        sys.path.append(str(TEST_SUPPORT))
         import_module("strict").install()  # Triton's own interpreter cannot multiply bf16
     return torch.device(device)
 
@@ -52,8 +47,7 @@ def machine(cpu_only: bool, rehearsal: bool) -> dict[str, Any]:
         "cpu": processor(),
         "threads": torch.get_num_threads(),
         "clock": meters.clock_name(device),
-        "python": platform.python_version(),
-        **{package: version(package) for package in ("torch", "triton", "fla-core", "transformers")},
+        **software("torch", "triton", "fla-core", "transformers"),
         **meters.ceilings(device, EFFORTS["rehearsal" if rehearsal else device.type], tiny=rehearsal),
     }
 
@@ -70,20 +64,20 @@ def compile_kernels(case: Case, contender: str, device: str, rehearsal: bool) ->
 
 def measure_pending(cases: dict[str, Case], folder: Path) -> None:
     """Carry on with the saved report. Its rows say "running" while a crash would be their fault."""
-    saved = load(folder / "results.json")
+    saved = load(folder / results.FILE_NAME)
     device = _enter(saved["machine"]["device"], saved["rehearsal"])
     effort = EFFORTS["rehearsal" if saved["rehearsal"] else device.type]
 
     def starting(rows: list[Row]) -> None:
         for row in rows:
             row["status"] = "running"
-        save_results(saved, folder)
+        results.save(saved, folder)
         for row in rows:
             row["status"] = "pending"
 
-    for number, (name, case) in enumerate(cases.items(), 1):
+    waiting = dict.fromkeys(row["case"] for row in saved["rows"] if row["status"] == "pending")
+    for name in progress(waiting, "measuring"):
         rows = [row for row in saved["rows"] if row["case"] == name]
-        if any(row["status"] == "pending" for row in rows):
-            measure(case, rows, device, effort, saved["machine"], starting)
-            save_results(saved, folder)
-            print("\n".join(f"{number:2}/{len(cases):<3}{report.line(row)}" for row in rows), flush=True)
+        measure(cases[name], rows, device, effort, saved["machine"], starting)
+        results.save(saved, folder)
+        say(report.by_case(rows))

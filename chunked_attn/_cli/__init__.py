@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from .. import __version__, _limits
 from . import check, explain
+from .output import tolerant_output
 
 
 def _integer(least: int, most: int) -> Callable[[str], int]:
@@ -16,6 +17,7 @@ def _integer(least: int, most: int) -> Callable[[str], int]:
     return integer
 
 
+@tolerant_output()
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="chunked-attn", description="Chunk-parallel linear and log-linear attention."

@@ -53,6 +53,12 @@ def test_audit_of_sample_calls(tmp_path):
     assert 32 <= binary["registers"] <= 255  # the accumulator alone takes 32
     assert binary["spills"] == 0
 
+    released = json.loads((Path(__file__).with_name("stored") / "audit.json").read_text())
+    (result,) = released["results"]
+    (launch,) = result["launches"]
+    pairs = (released, report), (result, results["sound"]), (launch, kernel), (launch["binary"], binary)
+    assert all(then.keys() <= now.keys() for then, now in pairs)
+
 
 def test_floor_reads_each_input_once_and_writes_each_output_once():
     passes = dry_run(CASES["square/linear"], TARGETS["sm_90"])

@@ -9,13 +9,14 @@ import time
 from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from bench import ROOT
-from bench.audit.calls import Shape
+from bench.harness.shapes import Shape
 from bench.speed import command, meters, peers, report, sets, sweep, worker
 from bench.speed.case import Case, Job
 from bench.speed.decoding import Decoding
@@ -61,20 +62,10 @@ def test_rehearsal(tmp_path):
     for row in saved["rows"]:
         assert row["status"] == ("missing" if row["contender"] == "fla" else "timed"), row
     assert 0 < saved["rows"][0]["errors"]["o"] < 2e-2
-    assert ", met" not in done.stdout and ", missed" not in done.stdout
+    assert "its times mean nothing" in done.stdout
     if find_spec("matplotlib"):
         drawn = {path.stem for path in tmp_path.glob("bench/*.png")}
         assert drawn == {"full-scaling", "full-state", "full-chunk", "full-model"}
-
-
-@pytest.mark.parametrize(
-    ("cases", "targets"), [(sets.quick(), report.GPU_TARGETS), (sets.cpu(), report.CPU_TARGETS)]
-)
-def test_every_target_has_its_rows(cases, targets):
-    for target in targets:
-        for figure in filter(None, (target.figure, target.divisor)):
-            name, contender, mode, *_ = [*figure.split(), "training"]
-            assert contender in cases[name].contenders and mode in cases[name].modes, figure
 
 
 @pytest.mark.parametrize("kind", sets.KINDS)
@@ -285,7 +276,16 @@ def test_the_sweep_applies_each_candidate_and_names_winners(monkeypatch):
     assert (lines[kernel], lines[kernels[0]]) == ("warps=2,stages=7", "triton")
 
 
-def test_the_saved_results_can_be_shown():
+def test_the_saved_cpu_run_has_every_row_of_its_set():
     saved = worker.load(ROOT / "bench" / "results" / "cpu.json")
-    assert all(report.line(row).startswith(row["case"]) for row in saved["rows"])
-    assert "not measured" not in "\n".join(report.summary(saved))
+    wanted = [row for name, case in sets.cpu().items() for row in rows_of(name, case)]
+    assert [{key: row[key] for key in wanted[0]} | {"status": "pending"} for row in saved["rows"]] == wanted
+    assert "faster than softmax attention from T = 1,024" in "".join(report.summary(saved))
+
+
+def test_a_report_of_the_first_release_is_shown(tmp_path, capsys):
+    path = Path(__file__).with_name("stored") / "speed.json"
+    assert command.main(["--show", str(path), "--out", str(tmp_path)]) == 0
+    shown = [line.split()[:3] for line in capsys.readouterr().out.splitlines()]
+    for row in json.loads(path.read_text())["rows"]:
+        assert [row["mode"], row["contender"], f"{row['ms']:.3f}" if "ms" in row else "missing:"] in shown

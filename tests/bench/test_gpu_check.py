@@ -4,14 +4,14 @@ import json
 import os
 import subprocess
 import sys
-import time
+from pathlib import Path
 
 import pytest
 import torch
 
 from bench import ROOT
 from bench.gpu_check import checks, command, plan
-from bench.processes import Lost, run_tasks
+from bench.harness.processes import Lost
 
 pytestmark = pytest.mark.interpreter
 
@@ -41,6 +41,9 @@ def test_rehearsal(tmp_path):
     report = json.loads((tmp_path / "results.json").read_text())
     assert (report["format_version"], report["rehearsal"], report["machine"]["gpu"]) == (1, True, None)
     results = report["checks"]
+    released = json.loads((Path(__file__).with_name("stored") / "gpu_check.json").read_text())
+    assert released.keys() <= report.keys()
+    assert all(result.keys() <= results[name].keys() for name, result in released["checks"].items())
     assert results.pop("sanitizer/racecheck")["status"] == "skipped"
     assert {result["status"] for result in results.values()} == {"passed"}
     assert 0 < results["reference/log_gated"]["errors"]["dq"] < 2e-2
@@ -79,15 +82,6 @@ def test_a_wrong_kernel_fails_its_check(monkeypatch, spoil, words):
     result = command._attempt(lambda: checks.large("cpu", "linear", copies=2, T=5), rehearsal=True)
     assert result["status"] == "failed"
     assert words in result["reason"]
-
-
-@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
-def test_a_task_that_dies_or_hangs_costs_only_itself():
-    tasks = {"dies": lambda: os._exit(7), "works": lambda: 42}
-    results = dict(run_tasks(tasks, 1, "fork"))
-    assert results == {"dies": Lost("its process ended with status 7"), "works": 42}
-    tasks = {"hangs": lambda: time.sleep(600), "waits": lambda: 42}
-    assert all(lost.out_of_time for _, lost in run_tasks(tasks, 1, "fork", time.monotonic() + 0.2))
 
 
 def test_failures_before_the_time_limit_still_count(tmp_path):

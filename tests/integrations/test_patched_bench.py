@@ -7,18 +7,19 @@ import torch
 from helpers import assert_close
 from tiny_models import CONFIGS, build, random_tokens
 
-from bench import patched
+from bench.patched import command, measure
 from chunked_attn.integrations.transformers import _functions
 
 
 def test_it_reports_every_task(tmp_path, monkeypatch, capsys):
     config, sizes = CONFIGS["mamba2"]
     monkeypatch.setitem(
-        patched.MODELS, "mamba2", (config, {**sizes, "hidden_size": 16, "num_hidden_layers": 1})
+        measure.MODELS, "mamba2", (config, {**sizes, "hidden_size": 16, "num_hidden_layers": 1})
     )
-    monkeypatch.setattr(patched, "STEPS", 2)
+    monkeypatch.setattr(measure, "STEPS", 2)
+    monkeypatch.setattr(torch, "set_num_threads", lambda count: None)
     # Over a few tokens the two can agree in every bit, which would look like stock against itself.
-    patched.main(
+    command.main(
         ["--models", "mamba2", "--tokens", "70", "--repeats", "2", "--json", str(tmp_path / "out.json")]
     )
     report = json.loads((tmp_path / "out.json").read_text())
@@ -29,26 +30,18 @@ def test_it_reports_every_task(tmp_path, monkeypatch, capsys):
         assert all(
             len(row[side]["seconds"]) == 2 and row[side]["peak_bytes"] for side in ("stock", "patched")
         )
-    assert capsys.readouterr().out.count("| mamba2 |") == 3
+    assert capsys.readouterr().out.count("| mamba2 ") == 3
 
 
-@pytest.mark.parametrize("name", list(patched.MODELS))
+@pytest.mark.parametrize("name", list(measure.MODELS))
 def test_decoding_continues_the_prompt(name):
     model, tokens = build(name), random_tokens(1, 3)
-    with patched.patched(model):
-        assert_close(patched.decode(model, tokens)()[0], model(tokens.repeat(1, 2)).logits[:, 3:], 1e-5)
+    with measure.patched(model):
+        assert_close(measure.decode(model, tokens)()[0], model(tokens.repeat(1, 2)).logits[:, 3:], 1e-5)
 
 
 def test_wrong_results_are_not_timed(monkeypatch):
     monkeypatch.setattr(_functions, "_skip_and_gate", lambda o, *rest: o)
-    monkeypatch.delattr(patched, "seconds")
+    monkeypatch.delattr(measure, "seconds")
     with pytest.raises(RuntimeError, match="patched and stock differ"):
-        patched.compare(build("mamba2"), patched.prefill, random_tokens(1, 9), 1)
-
-
-def test_peak_memory_is_the_most_held_at_once():
-    def work():
-        for _ in range(3):
-            torch.empty(1000), torch.empty(500)
-
-    assert patched.peak_bytes(work) == 6000
+        measure.compare(build("mamba2"), measure.prefill, random_tokens(1, 9), 1)

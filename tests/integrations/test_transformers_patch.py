@@ -25,7 +25,7 @@ from tiny_models import (
     transformers,
 )
 
-from bench.patched import stock
+from bench.patched.measure import stock
 from chunked_attn.integrations.transformers import patch, unpatch
 
 

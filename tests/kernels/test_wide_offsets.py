@@ -9,7 +9,8 @@ import chunked_attn
 
 pytest.importorskip("triton")
 
-from bench.audit.calls import Convolution, ConvolutionStep, Decode, GatedNorm, Shape, Training
+from bench.audit.calls import Convolution, ConvolutionStep, Decode, GatedNorm, Training
+from bench.harness.shapes import Shape
 
 pytestmark = pytest.mark.interpreter
 

@@ -1,10 +1,12 @@
+import contextlib
+import os
 import re
 
 import pytest
 import torch
 
 from chunked_attn import _torch_path
-from chunked_attn._cli import main
+from chunked_attn._cli import check, main
 
 
 @pytest.mark.parametrize("chunk_size", [1, 2, 3, 4, 64])
@@ -43,6 +45,24 @@ def test_bad_usage(capsys, arguments):
     with pytest.raises(SystemExit, match="2"):
         main(arguments.split())
     assert "usage:" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arguments", ["explain", "--help"])
+def test_a_closed_pipe_ends_it_quietly(arguments):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe), pytest.raises(SystemExit, match="141"):
+        main([arguments])
+
+
+def test_an_ascii_locale_can_show_any_error(tmp_path, monkeypatch):
+    def refuse(*args):
+        raise ValueError("λ is wrong")
+
+    monkeypatch.setattr(check, "_errors", refuse)
+    with open(tmp_path / "out", "w", encoding="ascii") as file, contextlib.redirect_stdout(file):
+        assert main(["check", "--backend", "torch"]) == 1
+    assert "\\u03bb is wrong" in (tmp_path / "out").read_text()
 
 
 @pytest.mark.parametrize("factor", [1.1, float("nan")])

@@ -13,17 +13,18 @@ import torch
 import torch.nn.functional as F
 
 import chunked_attn
+from bench.harness.variant import Gate, Variant, variant_names
 from chunked_attn import FenwickState, reference
 
-FLAT = ["linear", "gated", "delta", "gated_delta"]
-LOG = [f"log_{name}" for name in FLAT]
-VARIANTS = FLAT + LOG
+VARIANTS = variant_names(Gate.NONE, Gate.HEAD)
+FLAT = [name for name in VARIANTS if not Variant.named(name).levels]
+LOG = [name for name in VARIANTS if Variant.named(name).levels]
 # The two ends of the range: enough where a test is not about the variants.
 CORNERS = ["linear", "log_gated_delta"]
 # Each of the four kinds of kernel, with its gate.
-GATED = ["gated", "gated_delta", "log_gated", "log_gated_delta"]
+GATED = variant_names(Gate.HEAD)
 # With a gate for each channel: without beta, and with it.
-CHANNEL_GATED = ["gla", "kda", "log_gla", "log_kda"]
+CHANNEL_GATED = variant_names(Gate.CHANNEL)
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PER_TOKEN = ("q", "k", "v", "level_scales", "g", "beta")
 
@@ -45,11 +46,12 @@ def make_call(
     seed=0,
     **options,
 ):
-    """Random arguments. `packed` lists the lengths of packed sequences, and replaces B and T.
+    """Random arguments for a variant, by name. `packed` lists lengths of sequences, and replaces B and T.
 
     `seen` gives an initial state, filled in every bucket: the tokens that each row has seen, or one
     number for all. A flat state has no use for the numbers.
     """
+    variant = Variant.named(variant)
     generator = torch.Generator().manual_seed(seed)
     wide = torch.promote_types(dtype, torch.float32)
 
@@ -59,26 +61,24 @@ def make_call(
     if packed is not None:
         B, T = 1, sum(packed)
     q, k, v = normal(B, T, G, K), normal(B, T, G, K), normal(B, T, H, V)
-    has_beta = variant.endswith(("delta", "kda"))
-    if has_beta and not options.get("qk_l2norm"):
+    if variant.delta and not options.get("qk_l2norm"):
         k = F.normalize(k, dim=-1)  # longer keys make the delta rule diverge
     if options.get("normalize"):
         q, k = F.elu(q) + 1, F.elu(k) + 1  # sums of scores must stay away from zero
     call = {"q": q.to(dtype), "k": k.to(dtype), "v": v.to(dtype)}
-    if variant.startswith("log"):
+    if variant.levels:
         call["level_scales"] = normal(B, T, H, L)
-    if "gated" in variant or variant in CHANNEL_GATED:
-        channels = [K] if variant in CHANNEL_GATED else []
+    if variant.gated:
         # Mostly slow, so that a fault in a far chunk still shows.
-        call["g"] = -0.003 * (1.5 * normal(B, T, H, *channels)).exp()
-    if has_beta:
+        call["g"] = -0.003 * (1.5 * normal(B, T, *variant.gate_shape(H, K))).exp()
+    if variant.delta:
         # Likewise: strong writes would soon erase all that small keys can hold.
         call["beta"] = (1.5 * normal(B, T, H) - 2).sigmoid()
     if packed is not None:
         call["cu_seqlens"] = torch.tensor([0, *accumulate(packed)], dtype=torch.int32)
     if seen is not None:
         rows = B if packed is None else len(packed)
-        if variant.startswith("log"):
+        if variant.levels:
             lengths = torch.tensor(seen, dtype=torch.int64).expand(rows).clone()
             call["initial_state"] = FenwickState(normal(rows, L, H, K, V), lengths)
         else:

@@ -1,15 +1,17 @@
 """The models, their training, the search and the command, at the tiny preset."""
 
 import json
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 from checkout import ROOT, child_environment
 
-from bench.processes import Lost
+from bench.harness.processes import Lost
 from bench.quality import command, models, study, tables, training
 from bench.quality.presets import PRESETS
 from bench.quality.task import stream
@@ -20,8 +22,12 @@ TWINS = [name for name, model in models.MODELS.items() if model.twin_of]
 COMMAND = [sys.executable, "-m", "bench.quality"]
 
 
-def quality(*arguments):
-    done = subprocess.run([*COMMAND, *arguments], env=child_environment(), capture_output=True, text=True)
+def quality(*command_lines):
+    """In one process, since its imports take longer than a tiny study."""
+    script = "import json, sys; from bench.quality.command import main; "
+    script += "sys.exit(max(map(main, json.loads(sys.argv[1]))))"
+    program = [sys.executable, "-c", script, json.dumps(command_lines, default=str)]
+    done = subprocess.run(program, env=child_environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -131,42 +137,46 @@ def test_a_failed_run_holds_back_the_choice_until_it_is_repeated(tmp_path, monke
     assert sorted(asked) == [(0.2, 0, False), *((0.2, seed, True) for seed in (0, 1, 2))]
 
 
-@pytest.mark.parametrize("task", PRESETS)
-def test_every_task_runs(task, tmp_path):
-    names = list(models.MODELS) if task == "recency" else ["mamba2", "log-mamba2"]
-    output = quality(task, "--preset", "tiny", "--models", *names, "--out", tmp_path)
-    saved = study.load(tmp_path / "results.json")
-    tested = [(run["model"], run["width"], run["seed"]) for run in saved["runs"] if "test" in run]
-    widths = PRESETS[task]["tiny"].widths
-    assert sorted(tested) == sorted((name, w, seed) for name in names for w in widths for seed in (0, 1, 2))
-    assert all(run["validation_loss"] > 0 for run in saved["runs"])
-    assert tables.markdown(saved) in output and f"{saved['models'][0]['parameters']:,}" in output
-    assert {path.name for path in tmp_path.rglob("*.*")} == {"results.json", f"quality-{task}.png"}
-
-
-def test_the_command_resumes_after_a_signal(tmp_path):
-    arguments = [
-        "needle",
-        "--preset",
-        "tiny",
-        "--models",
-        "linear",
-        "hybrid",
-        "--jobs",
-        "1",
-        "--out",
-        tmp_path,
-    ]
+def test_every_task_runs_and_one_resumes_after_a_signal(tmp_path):
+    names = {task: ["mamba2", "log-mamba2"] for task in PRESETS} | {"recency": list(models.MODELS)}
+    lines = {
+        task: [task, "--preset", "tiny", "--models", *names[task], "--out", tmp_path / task]
+        for task in PRESETS
+    }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([*COMMAND, *arguments], env=child_environment(), text=True, **pipes) as process:
-        next(line for line in process.stdout if line.startswith("search 1/4"))
+    interrupted = [*COMMAND, *lines["needle"], "--jobs", "1"]
+    with subprocess.Popen(interrupted, env=child_environment(), text=True, **pipes) as process:
+        next(line for line in process.stdout if line.startswith("search:"))
         process.terminate()
         assert "The same command resumes" in process.communicate()[1]
     assert process.returncode == 130
-    before = study.load(tmp_path / "results.json")["runs"]
-    output = quality(*arguments)
-    assert f"Resuming after {len(before)} saved runs" in output and "search 4/4" not in output
-    assert sum("test" in run for run in study.load(tmp_path / "results.json")["runs"]) == 6
+    before = study.load(tmp_path / "needle" / "results.json")["runs"]
+
+    output = quality(*lines.values())
+    assert f"Resuming after {len(before)} saved runs" in output
+    searches = 0
+    for task, presets in PRESETS.items():
+        saved = study.load(tmp_path / task / "results.json")
+        tested = [(run["model"], run["width"], run["seed"]) for run in saved["runs"] if "test" in run]
+        assert sorted(tested) == sorted(product(names[task], presets["tiny"].widths, (0, 1, 2)))
+        assert all(run["validation_loss"] > 0 for run in saved["runs"])
+        assert tables.markdown(saved) in output and f"{saved['models'][0]['parameters']:,}" in output
+        assert {path.name for path in (tmp_path / task).rglob("*.*")} == {
+            "results.json",
+            f"quality-{task}.png",
+        }
+        searches += sum(run["seed"] == 0 for run in saved["runs"])
+    assert output.count("search:") == searches - len(before)
+
+
+def test_a_study_of_the_first_release_is_continued(tmp_path):
+    released = ROOT / "tests/bench/stored/quality.json"
+    shutil.copy(released, tmp_path / "results.json")
+    task = PRESETS["needle"]["tiny"]
+    report = study.begin(task, "tiny", {}, tmp_path)
+    assert study.Study(task, report, tmp_path, "cpu", 1).run(["linear"]) == 0
+    assert study.load(tmp_path / "results.json")["runs"] == study.load(released)["runs"]
+    assert "1.4 ± 2.4" in tables.markdown(report)
 
 
 @pytest.fixture
@@ -175,9 +185,8 @@ def refusal(monkeypatch, capsys, tmp_path):
 
     def run(*arguments):
         before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
-        monkeypatch.setattr(sys, "argv", ["quality", "--out", str(tmp_path), *map(str, arguments)])
         with pytest.raises(SystemExit, match="2"):
-            command.main()
+            command.main(["--out", str(tmp_path), *map(str, arguments)])
         assert {path: path.read_bytes() for path in tmp_path.rglob("*.*")} == before
         return capsys.readouterr().err
 

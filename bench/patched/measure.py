@@ -1,21 +1,12 @@
-"""Time and peak memory of patched transformers models against stock ones, on one CPU thread.
+"""The models and their tasks, checked and then measured with and without the patch."""
 
-python -m bench.patched [--tokens 1024] [--json results.json]
-"""
-
-import argparse
 import contextlib
 import copy
 import functools
 import inspect
-import json
-import platform
-import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from itertools import accumulate
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -23,10 +14,10 @@ import torch
 import transformers
 from torch import Tensor
 
-import chunked_attn
 from chunked_attn.integrations.transformers import patch, unpatch
 
-FORMAT_VERSION = 1
+from ..speed.meters import peak_bytes
+
 # On each result's relative difference. Stock's own gradient of A_log can be 3e-3 from that in fp64.
 LIMITS = {"train": 1e-2, "prefill": 1e-4, "decode": 1e-4}
 STEPS = 32
@@ -95,20 +86,14 @@ def decode(model: Any, tokens: Tensor) -> Work:
     return work
 
 
+TASKS = (train, prefill, decode)
+
+
 def seconds(work: Work) -> float:
     """The process's CPU time, which other users of the machine disturb less than they do the clock."""
     start = time.process_time()
     work()
     return time.process_time() - start
-
-
-def peak_bytes(work: Work) -> int:
-    """The most that the tensors made by `work` hold at one time. Weights are not among them."""
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        work()
-    results: Any = profile.kineto_results
-    events = sorted((e for e in results.events() if e.name() == "[memory]"), key=lambda e: e.start_ns())
-    return max(accumulate(event.nbytes() for event in events))
 
 
 def compare(model: Any, task: Callable[[Any, Tensor], Work], tokens: Tensor, repeats: int) -> dict[str, Any]:
@@ -126,7 +111,7 @@ def compare(model: Any, task: Callable[[Any, Tensor], Work], tokens: Tensor, rep
     row: dict[str, Any] = {"task": task.__name__, "difference": difference}
     for side, context in sides.items():
         with context(model):
-            row[side] = {"peak_bytes": peak_bytes(work[side]), "seconds": []}
+            row[side] = {"peak_bytes": peak_bytes(work[side], tokens.device), "seconds": []}
     for _ in range(repeats):  # in turns, so that a busy spell slows both
         for side, context in sides.items():
             with context(model):
@@ -134,58 +119,12 @@ def compare(model: Any, task: Callable[[Any, Tensor], Work], tokens: Tensor, rep
     return row
 
 
-def processor() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
-
-
-def table_row(row: dict[str, Any]) -> str:
-    before, after = (statistics.median(row[side]["seconds"]) for side in ("stock", "patched"))
-    memory = " | ".join(f"{row[side]['peak_bytes'] / 2**20:,.0f}" for side in ("stock", "patched"))
-    times = f"{before:.2f} | {after:.2f} | {before / after:.2f}"
-    return f"| {row['model']} | {row['task']} | {times} | {memory} | {row['difference']:.0e} |"
-
-
-def main(argv: list[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench.patched", description=__doc__.splitlines()[0])
-    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
-    parser.add_argument("--tokens", type=int, default=1024, help="in the one sequence of a batch")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--json", type=Path, help="where to write the results")
-    options = parser.parse_args(argv)
-    if options.tokens < STEPS or options.repeats < 1:
-        parser.error(f"--tokens must be at least {STEPS}, and --repeats at least 1")
-    if options.json and not options.json.parent.is_dir():
-        parser.error(f"--json must be in a folder that exists, got {options.json}")
-
-    versions = {package.__name__: package.__version__ for package in (chunked_attn, torch, transformers)}
-    report: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "processor": processor(),
-        "versions": versions,
-    }
-    report |= {"threads": torch.get_num_threads(), "dtype": "float32", "tokens": options.tokens}
-    report |= {"decode_steps": STEPS}
-    print(json.dumps(report))
-    print("| Model | Task | Stock, s | Patched, s | Speed-up | Stock, MiB | Patched, MiB | Difference |")
-    print("| --- | --- |" + " ---: |" * 6)
-    rows = []
-    for name in options.models:
+def rows(names: list[str], length: int, repeats: int) -> Iterator[dict[str, Any]]:
+    for name in names:
         torch.manual_seed(0)
-        config, sizes = MODELS[name]
-        config = getattr(transformers, config)(vocab_size=VOCABULARY, **sizes)
+        config_class, sizes = MODELS[name]
+        config = getattr(transformers, config_class)(vocab_size=VOCABULARY, **sizes)
         model = transformers.AutoModelForCausalLM.from_config(config)
-        tokens = torch.randint(VOCABULARY, (1, options.tokens))
-        for task in (train, prefill, decode):
-            rows.append({"model": name, "config": sizes, **compare(model, task, tokens, options.repeats)})
-            print(table_row(rows[-1]), flush=True)
-    if options.json:
-        options.json.write_text(json.dumps({**report, "results": rows}, indent=2) + "\n")
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    main()
+        tokens = torch.randint(VOCABULARY, (1, length))
+        for task in TASKS:
+            yield {"model": name, "config": sizes, **compare(model, task, tokens, repeats)}

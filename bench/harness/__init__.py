@@ -1,0 +1,1 @@
+"""What the commands in bench/ share, so that each holds only its cases, its measurement and its plots."""

@@ -1,0 +1,1 @@
+"""Patched transformers models against stock ones: `python -m bench.patched`."""
