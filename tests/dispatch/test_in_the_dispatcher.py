@@ -1,0 +1,139 @@
+"""What every op gets from being in PyTorch's dispatcher: vmap, modes, selective checkpointing and tracing."""
+
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+import chunked_attn.nn
+
+OPS = torch.ops.chunked_attn
+SCHEMAS = (Path(__file__).parent / "stored" / "schemas.txt").read_text().splitlines()
+
+
+def attention(x):
+    return chunked_attn.linear_attention(x, x, x, g=-x[..., 0].abs(), backend="torch")[0]
+
+
+def conv(x):
+    return OPS.conv(x[:, :, 0], x[0, :4, 1], None, None, None, "silu", "torch")
+
+
+def gated_norm(x):
+    return OPS.gated_norm(x[0], x[0], x[0, 0], 1e-5, "silu", False, "torch")
+
+
+def packed_softmax(x):
+    return OPS.packed_softmax(x, x, x, torch.arange(0, 7, 3))
+
+
+def decode(x):
+    return chunked_attn.decode_step(torch.ones(6, 2, 4, 4), x[0], x[0], x[0], backend="torch")
+
+
+def conv_step(x):
+    return OPS.conv_step(torch.ones(6, 3, 4), x[0, :, 0], x[0, :4, 1], None, None, "silu", "torch")
+
+
+# Functions of x [1,6,2,4], and the ops of their forward and backward passes.
+DIFFERENTIABLE = {
+    attention: ["forward", "backward"],
+    conv: ["conv", "conv_backward"],
+    gated_norm: ["gated_norm", "gated_norm_backward"],
+    packed_softmax: ["packed_softmax", "packed_softmax_backward"],
+}
+STEPS = [decode, conv_step]
+
+
+def sample(*batch, seed=0):
+    return torch.randn(*batch, 1, 6, 2, 4, generator=torch.Generator().manual_seed(seed)).requires_grad_()
+
+
+def with_gradient(function, x):
+    y = function(x)
+    return y, *torch.autograd.grad(y.square().sum(), x)
+
+
+class Seen(TorchDispatchMode):
+    """Records the names of our ops that run."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "chunked_attn":
+            self.names.append(op.overloadpacket.__name__)
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("schema", SCHEMAS, ids=lambda schema: schema.partition("(")[0])
+def test_schemas_that_exported_programs_hold(schema):
+    name = schema.partition("(")[0].removeprefix("chunked_attn::")
+    assert str(getattr(OPS, name).default._schema) == schema
+
+
+@pytest.mark.parametrize("function", DIFFERENTIABLE)
+def test_vmap(function):
+    x = sample(3)
+    want = with_gradient(lambda rows: torch.stack([function(row) for row in rows]), x)
+    torch.testing.assert_close(with_gradient(torch.vmap(function), x), want)
+
+
+@pytest.mark.parametrize("function", DIFFERENTIABLE)
+def test_dispatch_mode_sees_both_passes(function):
+    with Seen() as seen:
+        got = with_gradient(function, sample())
+    assert seen.names == DIFFERENTIABLE[function]
+    torch.testing.assert_close(got, with_gradient(function, sample()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("function", [*DIFFERENTIABLE, *STEPS])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_dispatch_mode_sees_an_op_without_gradients(function, mode):
+    with mode(), Seen() as seen:
+        function(sample().detach())
+    assert seen.names == ["forward" if function is attention else function.__name__]
+
+
+@pytest.mark.parametrize("function", DIFFERENTIABLE)
+@pytest.mark.parametrize("saved", [False, True])
+def test_selective_checkpointing(function, saved):
+    forward, backward = DIFFERENTIABLE[function]
+    policy = partial(create_selective_checkpoint_contexts, [getattr(OPS, forward).default] if saved else [])
+    checkpointed = partial(checkpoint, lambda x: function(x).sin(), use_reentrant=False, context_fn=policy)
+    with Seen() as seen:
+        got = with_gradient(checkpointed, sample())
+    assert seen.names == [forward] * (1 if saved else 2) + [backward]
+    torch.testing.assert_close(got, with_gradient(lambda x: function(x).sin(), sample()), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace.*")
+@pytest.mark.parametrize("function", DIFFERENTIABLE)
+def test_jit_trace(function):
+    traced = torch.jit.trace(function, sample(), check_trace=False)
+    assert f"chunked_attn::{DIFFERENTIABLE[function][0]}(" in str(traced.graph)
+    torch.testing.assert_close(with_gradient(traced, sample(seed=1)), with_gradient(function, sample(seed=1)))
+
+
+@pytest.mark.parametrize("function", DIFFERENTIABLE)
+def test_lazily_negated_view(function):
+    x = sample().detach()
+    torch.testing.assert_close(function(torch._neg_view(x)), function(-x))
+
+
+def test_ops_stay_opaque_where_the_compiler_skips_their_caller():
+    graphs = []
+
+    @partial(torch.compiler.disable, recursive=False)
+    def skipped(x):
+        return OPS.gated_norm.default(x, None, x[0], 1e-5, "silu", False, "torch")
+
+    compiled = torch.compile(lambda x: skipped(x), backend=lambda graph, _: graphs.append(graph) or graph)
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            compiled(sample()[0])
+    assert graphs == []
