@@ -6,6 +6,8 @@ from torch import Tensor
 MAX_LEVELS = 32
 KERNEL_CHUNKS = (64, 128)
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+MAX_CONV_WIDTH = 8  # the kernels unroll W² taps
+MAX_NORM_WIDTH = 16384  # a program holds a whole row
 
 
 def beyond_kernels(q: Tensor, v: Tensor, beta: Tensor | None) -> str | None:
@@ -22,6 +24,20 @@ def beyond_kernels(q: Tensor, v: Tensor, beta: Tensor | None) -> str | None:
     if q.ndim == 4 and not torch.compiler.is_compiling() and q.shape[1] >= 2**30:
         return f"q must have T below 2**30, got {q.shape[1]}"
     return None
+
+
+def beyond_conv_kernels(x: Tensor, weight: Tensor) -> str | None:
+    return _beyond_layer_kernels("convolution", x.dtype, weight.shape[1], MAX_CONV_WIDTH)
+
+
+def beyond_norm_kernels(x: Tensor) -> str | None:
+    return _beyond_layer_kernels("norm", x.dtype, x.shape[2], MAX_NORM_WIDTH)
+
+
+def _beyond_layer_kernels(part: str, dtype: torch.dtype, width: int, limit: int) -> str | None:
+    if dtype not in KERNEL_DTYPES:
+        return f"the kernels take bf16, fp16 and fp32, got {dtype}"
+    return f"the {part}'s width must be at most {limit}, got {width}" if width > limit else None
 
 
 def refusal(reason: str) -> str:

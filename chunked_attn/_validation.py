@@ -39,9 +39,6 @@ def _check(
         raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {x.dtype}")
     if x.device != q.device:
         raise ValueError(f"{name} must be on q's device, {q.device}, got {x.device}")
-    # A registered op would silently return a tangent of zero.
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
-        raise NotImplementedError(f"{name} has a forward-mode tangent, which needs chunked_attn.reference")
     if x.ndim == len(shape):
         for got, want in zip(x.shape, shape):  # noqa: B905
             if want is not None and got != want:
@@ -51,6 +48,16 @@ def _check(
     sizes = [axis if size is None else f"{size}" for axis, size in zip(axes.split(","), shape, strict=True)]
     known = "" if all(size is None for size in shape) else f" = [{', '.join(sizes)}]"
     raise ValueError(f"{name} must have shape [{axes}]{known}, got {list(x.shape)}")
+
+
+def no_tangents(**arguments: object) -> None:
+    """Forward mode through a registered op would silently give a tangent of zero."""
+    for name, x in arguments.items():
+        if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:
+            raise NotImplementedError(
+                f"{name} has a forward-mode tangent, but chunked-attn has reverse mode only. "
+                "chunked_attn.reference has the attention operators with forward mode"
+            )
 
 
 def flags(**values: object) -> None:
@@ -202,9 +209,10 @@ def host_positions(cu_seqlens: Tensor | None, lengths: Tensor | None, total: int
         raise ValueError(f"the state's lengths must be at least 0, got {least}")
 
 
-def host_slots(value: Tensor | None, rows: int) -> None:
+def host_slots(value: Tensor | None, pool: Tensor) -> None:
     if value is None or not value.is_cpu:
         return
+    rows = pool.shape[0]
     used = sorted(slot for slot in value.tolist() if slot != -1)
     for slot in used[:1] + used[-1:]:
         if not 0 <= slot < rows:

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from . import _ops, _validation
+from . import _dtypes, _ops, _validation
 from .state import FenwickState
 
 __all__ = ["decode_step", "linear_attention", "log_linear_attention"]
@@ -67,7 +67,7 @@ def linear_attention(
         _validation.flat_state("initial_state", initial_state, rows, q, v, normalize)
         initial_state = initial_state.unsqueeze(1)
     _validation.backend(backend, chunk_size, q, v, None, beta)
-    o, final, _ = _ops.forward(
+    o, final, _ = _ops.forward_op(backend, q, v, beta)(
         q, k, v, None, g, beta, initial_state, None, cu_seqlens,
         _validation.scale(scale), causal, normalize, qk_l2norm, output_final_state, chunk_size, backend,
     )  # fmt: skip
@@ -107,7 +107,7 @@ def log_linear_attention(
         checked = _validation.fenwick_state("initial_state", initial_state, rows, q, v, level_scales)
         buckets, lengths = checked.buckets, checked.lengths
     _validation.backend(backend, chunk_size, q, v, level_scales, beta)
-    o, final, _ = _ops.forward(
+    o, final, _ = _ops.forward_op(backend, q, v, beta)(
         q, k, v, level_scales, g, beta, buckets, lengths, cu_seqlens,
         _validation.scale(scale), True, False, qk_l2norm, output_final_state, chunk_size, backend,
     )  # fmt: skip
@@ -162,7 +162,7 @@ def decode_step(
 def _autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Cast as autocast does for a matrix product. Gates, scales and states keep their precision."""
     device = _validation.tensor("q", q).device.type
-    if not _ops.autocast_enabled(device):
+    if not _dtypes.autocast_enabled(device):
         return q, k, v
     dtype = torch.get_autocast_dtype(device)
     q, k, v = (

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _backends, functional, reference
+from .. import _dispatch, functional, reference
 
 _KEY_DIM, _VALUE_DIM, _LEVELS = 32, 24, 10
 _NAMES = {
@@ -45,10 +45,10 @@ def run(only: str | None) -> int:
             print(f"\n{title}: not run, because {problem}")
             continue
         if target.backend == "triton":
-            if problem := _backends.kernels_problem(torch.device(target.device), target.dtype):
+            if problem := _dispatch.kernels_problem(torch.device(target.device), target.dtype):
                 print(f"\n{title}: not run, because {problem}")
                 continue
-            where = "in the interpreter of" if _backends.kernels().INTERPRETED else "compiled by"
+            where = "in the interpreter of" if _dispatch.kernels().INTERPRETED else "compiled by"
             title += f", {where} Triton {sys.modules['triton'].__version__}"
         sizes = f"T = {target.length}, H = {target.heads}"
         print(f"\n{title}\n  {sizes:<30}{'output':>9}{'state':>9}{'gradients':>11}{'decode':>9}")

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _backends, _limits, _validation
+from .. import _dispatch, _limits, _validation
 from ._collectives import all_gather
 from ._slices import Slices
 
@@ -102,7 +102,7 @@ def read_bounds(cu_seqlens: Tensor | None, x: Tensor) -> list[int] | None:
 
 def check_kernels(backend: str, device: torch.device, dtype: torch.dtype) -> None:
     """One machine of several may lack Triton, and the ops would find that out after the handshake."""
-    if backend == "triton" and (problem := _backends.kernels_problem(device, dtype)):
+    if backend == "triton" and (problem := _dispatch.kernels_problem(device, dtype)):
         raise ValueError(_limits.refusal(problem))
 
 

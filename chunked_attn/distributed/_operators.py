@@ -129,4 +129,5 @@ def _check(
         tree = _validation.fenwick_state("initial_state", state, rows, q, v, level_scales)
         _validation.host_positions(None, lengths := tree.lengths.cpu(), 0)
         facts.update({"initial_state": describe(tree.buckets), "initial_state.lengths": lengths.tolist()})
+    _validation.no_tangents(**x._asdict(), initial_state=getattr(state, "buckets", state))
     return Call(q.shape[1], bounds, facts)

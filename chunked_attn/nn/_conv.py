@@ -1,83 +1,14 @@
-"""The short causal convolution: its registered ops and its module.
-
-x is [B,T,D], the weight [D,W], and a history [N,W-1,D] holds the inputs before each sequence, oldest first.
-The activation is "silu" or "identity".
-"""
+"""The short causal convolution as a module. A history [N,W-1,D] holds the inputs before each sequence."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .. import _validation
+from .. import _rows
+from .._ops import conv, conv_step
 from ..distributed import _overlap
-from . import _conv_torch, _dispatch, _parts, _rows
 from ._base.batch import Batch
-
-
-@torch.library.custom_op("chunked_attn::conv", mutates_args=())
-def conv(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    history: Tensor | None,
-    cu_seqlens: Tensor | None,
-    activation: str,
-    backend: str,
-) -> Tensor:
-    _validation.host_positions(cu_seqlens, None, x.shape[1])
-    y = _dispatch.run(_conv_torch.conv_forward, backend, x, weight, bias, history, cu_seqlens, activation)
-    return y.contiguous()
-
-
-@torch.library.custom_op("chunked_attn::conv_backward", mutates_args=())
-def conv_backward(
-    dy: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    history: Tensor | None,
-    cu_seqlens: Tensor | None,
-    activation: str,
-    backend: str,
-) -> list[Tensor]:
-    grads = _dispatch.run(
-        _conv_torch.conv_backward, backend, dy, x, weight, bias, history, cu_seqlens, activation
-    )
-    return _parts.gradients(grads, (x, weight, bias, history))
-
-
-@torch.library.custom_op("chunked_attn::conv_step", mutates_args=("history",))
-def conv_step(
-    history: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    slots: Tensor | None,
-    activation: str,
-    backend: str,
-) -> Tensor:
-    """One token a row, x [N,D]. `slots` picks rows of the history, which advances in place."""
-    _validation.host_slots(slots, history.shape[0])
-    return _dispatch.run(
-        _conv_torch.conv_step, backend, history, x, weight, bias, slots, activation
-    ).contiguous()
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.options = inputs[5:]
-
-
-def _differentiate(ctx: Any, dy: Tensor) -> Any:
-    saved = ctx.saved_tensors
-    return *_parts.spread(conv_backward(dy, *saved, *ctx.options), saved[:4]), None, None, None
-
-
-conv.register_fake(lambda x, *rest: x.new_empty(x.shape))
-conv.register_autograd(_differentiate, setup_context=_save)
-conv_backward.register_fake(lambda dy, *rest: [x.new_empty(x.shape) for x in rest[:4] if x is not None])
-conv_step.register_fake(lambda history, x, *rest: x.new_empty(x.shape))
 
 
 def next_history(x: Tensor, history: Tensor, cu_seqlens: Tensor | None) -> Tensor:

@@ -10,11 +10,10 @@ SCRIPT = """
 import sys
 import torch
 import chunked_attn
-from chunked_attn import _backends
-from chunked_attn.nn import _conv, _norm
+from chunked_attn import _dispatch, _ops
 from helpers import GATED, assert_close, check, make_call, step_arguments, values_of
 
-if problem := _backends.kernels_problem(torch.device("cpu"), torch.float32):
+if problem := _dispatch.kernels_problem(torch.device("cpu"), torch.float32):
     print(problem)
     sys.exit(77)
 
@@ -37,12 +36,12 @@ for variant, options in (("gated", {"normalize": True}), ("log_gated_delta", {})
 def layer_parts(backend):
     torch.manual_seed(0)
     x, weight, history = (torch.randn(shape, requires_grad=True) for shape in ((1, 9, 4), (4, 3), (2, 2, 4)))
-    y = _conv.conv(x, weight, weight[:, 0], history, torch.tensor([0, 2, 8]), "silu", backend)
-    y = _conv.conv(y, weight, None, history[:1], None, "silu", backend)
-    y = _norm.gated_norm(y.view(3, 3, 4), x.view(3, 3, 4), weight.T, 1e-5, "silu", True, backend)
+    y = _ops.conv(x, weight, weight[:, 0], history, torch.tensor([0, 2, 8]), "silu", backend)
+    y = _ops.conv(y, weight, None, history[:1], None, "silu", backend)
+    y = _ops.gated_norm(y.view(3, 3, 4), x.view(3, 3, 4), weight.T, 1e-5, "silu", True, backend)
     grads = torch.autograd.grad(y.sum(), [x, weight, history])
     with torch.no_grad():
-        step = _conv.conv_step(history, x[0, :2], weight, None, torch.tensor([1, -1]), "silu", backend)
+        step = _ops.conv_step(history, x[0, :2], weight, None, torch.tensor([1, -1]), "silu", backend)
     return y, *grads, step, history
 
 

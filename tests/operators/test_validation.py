@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import attend, make_call, tokens, values_of
 
-from chunked_attn import FenwickState, _backends, decode_step, log_linear_attention
+from chunked_attn import FenwickState, _dispatch, decode_step, log_linear_attention
 
 SIZES = {"B": 1, "T": 6, "G": 2, "H": 4, "K": 3, "V": 5, "L": 4}
 z = torch.zeros
@@ -16,7 +16,7 @@ def ints(*values):
 
 @pytest.fixture
 def no_work(monkeypatch):
-    monkeypatch.setattr(_backends, "run", lambda *args: pytest.fail("a back end was called"))
+    monkeypatch.setattr(_dispatch, "run", lambda *args, **options: pytest.fail("a back end was called"))
 
 
 BOTH = [

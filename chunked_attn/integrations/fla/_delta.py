@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ... import _validation
-from ...nn._parts import wide
+from ..._dtypes import wide
 from ._arguments import Result, extras, refuse, run
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from transformers.activations import ACT2FN
 
 from ... import _validation
+from ..._dtypes import wide
+from ..._ops import conv, conv_step
 from ...functional import Backend, decode_step
-from ...nn._conv import conv, conv_step
-from ...nn._parts import wide
 from .. import _packing
 from .._common import attend, records_gradients
 

@@ -10,9 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import _validation
+from ... import _rows, _validation
 from ...distributed._slices import Slices
-from .. import _rows
 
 Slots = Tensor | Sequence[int]
 

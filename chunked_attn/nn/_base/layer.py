@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ... import _ops, _validation
+from ... import _dtypes, _validation
 from .._conv import ShortConvolution
 from . import checks, context
 from .batch import Batch, Slots
@@ -126,7 +126,7 @@ class Layer(Module):
 
     def _activation_dtype(self) -> torch.dtype:
         weight = next(self.parameters())
-        if weight.dtype != torch.float64 and _ops.autocast_enabled(weight.device.type):
+        if weight.dtype != torch.float64 and _dtypes.autocast_enabled(weight.device.type):
             return torch.get_autocast_dtype(weight.device.type)
         return weight.dtype
 

@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..._dtypes import wide
 from ...functional import Backend
 from .._base import checks
 from .._base.batch import Batch
 from .._base.layer import Device
-from .._parts import wide
 from .projected import Projected
 from .recurrent import step_size_bias
 

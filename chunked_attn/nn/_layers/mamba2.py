@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..._dtypes import wide
 from ...functional import Backend
 from .._base import checks
 from .._base.batch import Batch
 from .._base.layer import Device
 from .._conv import ShortConvolution
 from .._norm import GatedNorm
-from .._parts import wide
 from .recurrent import Recurrent, step_size_bias
 
 

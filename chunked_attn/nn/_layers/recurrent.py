@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ... import _limits, _validation
+from ..._dtypes import wide
 from ...distributed import _attention as sliced
 from ...distributed._summaries import Operator, Tokens
 from ...functional import Backend, decode_step, linear_attention, log_linear_attention
@@ -16,7 +17,6 @@ from ...state import FenwickState
 from .._base import checks
 from .._base.batch import Batch
 from .._base.layer import Layer, Layout
-from .._parts import wide
 
 UNIT_LEVEL_BIAS = math.log(math.e - 1)  # softplus gives 1
 

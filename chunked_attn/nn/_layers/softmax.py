@@ -5,13 +5,14 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from .. import _rows
+from ... import _rows
+from ..._dtypes import wide
+from ..._ops import packed_softmax
+from ..._torch_path.softmax import causal_softmax
 from .._base import checks
 from .._base.batch import Batch, on_host
 from .._base.layer import Device, Layer, Layout
 from .._conv import ShortConvolution, project_heads
-from .._packed_softmax import causal_softmax, packed_softmax
-from .._parts import wide
 
 
 class SoftmaxAttention(Layer):

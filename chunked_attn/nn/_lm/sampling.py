@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..._dtypes import wide
 from .._base import checks
-from .._parts import wide
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from . import _rows
-from ._parts import activate, through_activation, wide
+from .. import _rows
+from .._dtypes import wide
+from .activation import activate, through_activation
 
 
 class _Extended:

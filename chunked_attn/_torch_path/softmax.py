@@ -5,7 +5,6 @@ the host, inside registered ops that torch.compile does not trace.
 """
 
 from itertools import pairwise
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -27,32 +26,20 @@ def _sequences(cu_seqlens: Tensor, total: int) -> list[slice]:
     return [slice(start, end) for start, end in pairwise(cu_seqlens.tolist()) if start < end]
 
 
-@torch.library.custom_op("chunked_attn::packed_softmax", mutates_args=())
-def packed_softmax(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> Tensor:
+def packed_forward(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> Tensor:
     o = q.new_zeros(q.shape)
     for own in _sequences(cu_seqlens, q.shape[1]):
         o[:, own] = causal_softmax(q[:, own], k[:, own], v[:, own])
     return o
 
 
-@torch.library.custom_op("chunked_attn::packed_softmax_backward", mutates_args=())
-def packed_softmax_backward(do: Tensor, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> list[Tensor]:
+def packed_backward(do: Tensor, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor) -> list[Tensor]:
     grads = [x.new_zeros(x.shape) for x in (q, k, v)]
     for own in _sequences(cu_seqlens, q.shape[1]):
-        pull_back = torch.func.vjp(causal_softmax, q[:, own], k[:, own], v[:, own])[1]
-        for grad, part in zip(grads, pull_back(do[:, own]), strict=True):
+        # Autograd is off inside an op, and this turns it back on. torch.func.vjp fails under dispatch modes.
+        with torch.inference_mode(False), torch.enable_grad():
+            leaves = [x.detach()[:, own].requires_grad_() for x in (q, k, v)]
+            parts = torch.autograd.grad(causal_softmax(*leaves), leaves, do.detach()[:, own])
+        for grad, part in zip(grads, parts, strict=True):
             grad[:, own] = part
     return grads
-
-
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
-def _differentiate(ctx: Any, do: Tensor) -> Any:
-    return *packed_softmax_backward(do, *ctx.saved_tensors), None
-
-
-packed_softmax.register_fake(lambda q, *rest: q.new_empty(q.shape))
-packed_softmax.register_autograd(_differentiate, setup_context=_save)
-packed_softmax_backward.register_fake(lambda do, *rest: [x.new_empty(x.shape) for x in rest[:3]])

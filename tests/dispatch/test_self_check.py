@@ -8,7 +8,8 @@ import pytest
 import torch
 from helpers import attend, check, cotangents, make_call, run, tokens, values_of
 
-from chunked_attn import _backends, _guard, _probe, decode_step
+from chunked_attn import _dispatch, decode_step
+from chunked_attn._dispatch import probe, self_check
 
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
@@ -16,21 +17,8 @@ kernels = pytest.importorskip("chunked_attn_kernels")
 
 
 @pytest.fixture(autouse=True)
-def guard_on(monkeypatch):
-    monkeypatch.setattr(_guard, "applies", lambda q: True)
-    monkeypatch.setattr(_guard, "_verdicts", {})
-    monkeypatch.setattr(_backends, "prefers_kernels", lambda q: True)
-    monkeypatch.setattr(_backends, "_warned", set())
+def short_segments(as_on_a_gpu, monkeypatch):
     monkeypatch.setattr(kernels.config, "SEGMENT_CHUNKS", 2)
-    monkeypatch.delenv("CHUNKED_ATTN_SELF_CHECK", raising=False)
-
-
-@pytest.fixture
-def probes(monkeypatch):
-    """The passes that have been checked."""
-    seen, like = [], _probe.like
-    monkeypatch.setattr(_probe, "like", lambda name, *a, **k: seen.append(name) or like(name, *a, **k))
-    return seen
 
 
 @triton.jit
@@ -142,8 +130,7 @@ def test_unsupported_call_warns_once(device, recwarn):
 def test_gpu_older_than_the_kernels_is_refused(monkeypatch):
     monkeypatch.setattr(kernels, "INTERPRETED", False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
-    monkeypatch.setattr(_backends, "_gpu_problem", _backends._gpu_problem.__wrapped__)
-    assert "8.0 or more, got 7.5" in _backends.kernels_problem(torch.device("cuda", 0), torch.float16)
+    assert "8.0 or more, got 7.5" in _dispatch.kernels_problem(torch.device("cuda", 0), torch.float16)
 
 
 def test_switch(monkeypatch, device, probes):
@@ -155,7 +142,7 @@ def test_switch(monkeypatch, device, probes):
 def test_check_waits_until_capture_ends(monkeypatch, device, probes):
     call = make_call("linear", device, T=1, seen=0)
     for capturing, want in ((True, []), (False, ["decode"])):
-        monkeypatch.setattr(_guard, "capturing", lambda q, answer=capturing: answer)
+        monkeypatch.setattr(self_check, "capturing", lambda q, answer=capturing: answer)
         decode(call, backend="triton")
         assert probes == want
 
@@ -174,10 +161,11 @@ def test_check_waits_until_capture_ends(monkeypatch, device, probes):
 )
 def test_probe_has_the_layout_of_the_call(q):
     tensors = {"q": q, "g": q[..., 0], "do": torch.empty(()).expand(q.shape), "initial_state": q[:, :4]}
-    probe = _probe.like("backward", tensors, 147, positive=False)
+    axes = _dispatch.BACKWARD.tensors
+    small = probe.like(_dispatch.BACKWARD, tuple(map(tensors.get, axes)), 147)
     for name, x in tensors.items():
-        assert _probe.signature("backward", name, probe[name]) == _probe.signature("backward", name, x)
-    assert probe["q"].unique().numel() > 0.99 * probe["q"].numel(), "elements overlap"
+        assert probe.signature(small[name], axes[name]) == probe.signature(x, axes[name])
+    assert small["q"].unique().numel() > 0.99 * small["q"].numel(), "elements overlap"
 
 
 def same_layout(tensors, device):
@@ -204,6 +192,11 @@ def test_probe_selects_the_binaries_of_the_call(case):
         return {(launch.name, launch.source.specialisation) for launch in launches if launch.source}
 
     call = CASES[case]
-    name = "decode" if "decode" in case else "backward"
-    probe = _probe.like(name, same_layout(call.inputs(), "cpu"), 403, positive=False)
-    assert binaries(same_layout(probe, "meta")) == binaries(call.inputs()) != set()
+    pass_ = _dispatch.DECODE if "decode" in case else _dispatch.BACKWARD
+    given = same_layout(call.inputs(), "cpu")
+    small = probe.like(pass_, tuple(map(given.get, pass_.tensors)), 403)
+    assert (
+        binaries(same_layout({name: small[name] for name in given}, "meta"))
+        == binaries(call.inputs())
+        != set()
+    )

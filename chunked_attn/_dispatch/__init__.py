@@ -1,0 +1,26 @@
+"""Running a pass on its back end. This happens inside the ops, on real tensors.
+
+A `Pass` (passes.py) describes a function that both back ends have; attention.py and layers.py list them.
+`run` (choice.py) picks the back end, given what this machine can do (machine.py) and what the self-check says
+(self_check.py, with its inputs from probe.py).
+"""
+
+from .attention import BACKWARD, DECODE, FORWARD
+from .choice import expects_kernels, run
+from .layers import CONV_BACKWARD, CONV_FORWARD, CONV_STEP, NORM_BACKWARD, NORM_FORWARD
+from .machine import kernels, kernels_problem
+
+__all__ = [
+    "BACKWARD",
+    "CONV_BACKWARD",
+    "CONV_FORWARD",
+    "CONV_STEP",
+    "DECODE",
+    "FORWARD",
+    "NORM_BACKWARD",
+    "NORM_FORWARD",
+    "expects_kernels",
+    "kernels",
+    "kernels_problem",
+    "run",
+]

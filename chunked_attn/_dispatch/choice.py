@@ -1,0 +1,66 @@
+"""The dispatcher: the kernels where they are wanted and can be trusted, else the PyTorch path or an error."""
+
+import warnings
+from typing import Any
+
+import torch
+
+from .. import _limits, _torch_path
+from . import machine, self_check
+from .passes import Named, Pass, Tensors
+
+_usable: set[tuple[torch.device, torch.dtype]] = set()  # where `kernels_problem` has found none
+_warned: set[str] = set()
+
+
+def prefers_kernels(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def expects_kernels(backend: str, device: torch.device, dtype: torch.dtype, within_limits: bool) -> bool:
+    """What `run` will choose, as far as that is known without real tensors: all but the self-check."""
+    if backend != "auto":
+        return backend == "triton"
+    return prefers_kernels(device) and within_limits and machine.kernels_problem(device, dtype) is None
+
+
+def run(pass_: Pass, backend: str, tensors: Tensors, **options: Any) -> Any:
+    """The results of the pass. Where the kernels cannot run it, "triton" raises and "auto" warns."""
+    lead: Any = tensors[pass_.lead_index]
+    device = lead.device
+    # Triton launches on the current device, wherever the tensors are.
+    if lead.is_cuda and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return run(pass_, backend, tensors, **options)
+
+    with torch._C._DisableAutocast():
+        if backend == "triton" or (backend == "auto" and prefers_kernels(device)):
+            kernel_options = pass_.options_for(True, tensors, options)
+            error = _objection(pass_, tensors, kernel_options, device, lead.dtype)
+            if error is None:
+                return getattr(machine.kernels(pass_.kernels), pass_.name)(*tensors, **kernel_options)
+            if backend == "triton":
+                raise type(error)(_limits.refusal(str(error)))
+            _warn_once(str(error))
+        return getattr(_torch_path, pass_.name)(*tensors, **pass_.options_for(False, tensors, options))
+
+
+def _objection(
+    pass_: Pass, tensors: Tensors, options: Named, device: torch.device, dtype: torch.dtype
+) -> Exception | None:
+    """Why the kernels must not run this call, if they must not."""
+    if problem := pass_.beyond_kernels(*tensors):
+        return ValueError(problem)
+    if (device, dtype) not in _usable:
+        if problem := machine.kernels_problem(device, dtype):
+            return ValueError(problem)
+        _usable.add((device, dtype))
+    if fault := self_check.fault(pass_, tensors, options):
+        return RuntimeError(fault)
+    return None
+
+
+def _warn_once(problem: str) -> None:
+    if problem not in _warned:
+        _warned.add(problem)
+        warnings.warn(f"chunked-attn is using its slower PyTorch path: {problem}", stacklevel=3)

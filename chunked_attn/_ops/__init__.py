@@ -1,0 +1,22 @@
+"""The registered ops, `chunked_attn::*`, which make both back ends opaque to torch.compile and torch.export.
+
+Exported programs hold their schemas, so an op may be added but none changed. The back end is chosen when an
+op runs, so such a program is not tied to the machine that traced it.
+"""
+
+from .attention import backward, decode, forward, forward_op, refuse_gradient
+from .conv import conv, conv_step
+from .norm import gated_norm
+from .packed_softmax import packed_softmax
+
+__all__ = [
+    "backward",
+    "conv",
+    "conv_step",
+    "decode",
+    "forward",
+    "forward_op",
+    "gated_norm",
+    "packed_softmax",
+    "refuse_gradient",
+]
