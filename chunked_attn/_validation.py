@@ -209,10 +209,9 @@ def host_positions(cu_seqlens: Tensor | None, lengths: Tensor | None, total: int
         raise ValueError(f"the state's lengths must be at least 0, got {least}")
 
 
-def host_slots(value: Tensor | None, pool: Tensor) -> None:
+def host_slots(value: Tensor | None, rows: int) -> None:
     if value is None or not value.is_cpu:
         return
-    rows = pool.shape[0]
     used = sorted(slot for slot in value.tolist() if slot != -1)
     for slot in used[:1] + used[-1:]:
         if not 0 <= slot < rows:

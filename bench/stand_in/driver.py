@@ -14,7 +14,7 @@ from unittest import mock
 import triton
 from triton.backends.nvidia import driver as nvidia
 
-from chunked_attn import _backends
+from chunked_attn._dispatch import machine
 
 STREAM = 0x57EA  # the handle of the current stream: not 0, so that a launch on the default stream shows
 
@@ -83,7 +83,7 @@ def install() -> None:
     driver.get_device_capability = lambda device: (9, 0)
     triton.runtime.driver.set_active(driver)
 
-    mock.patch.object(_backends, "kernels_problem", lambda device, dtype: None).start()
+    mock.patch.object(machine, "kernels_problem", lambda device, dtype: None).start()
 
 
 @contextmanager

@@ -172,7 +172,7 @@ def _decode(
 ) -> Tensor:
     """One token's output. `state` [N,L,H,K,V] and `lengths` advance in place."""
     _validation.host_positions(None, lengths, 1)
-    _validation.host_slots(slots, state)
+    _validation.host_slots(slots, state.shape[0])
     # Autograd cannot see a kernel's writes, and must not go on to use a state that it saved earlier.
     torch.autograd.graph.increment_version((state,) if lengths is None else (state, lengths))
     return _dispatch.run(

@@ -50,7 +50,7 @@ def _conv_step(
     backend: str,
 ) -> Tensor:
     """One token a row, x [N,D]. `slots` picks rows of the history, which advances in place."""
-    _validation.host_slots(slots, history)
+    _validation.host_slots(slots, history.shape[0])
     torch.autograd.graph.increment_version(history)
     tensors = (history, x, weight, bias, slots)
     return _dispatch.run(_dispatch.CONV_STEP, backend, tensors, activation=activation).contiguous()
