@@ -48,7 +48,7 @@ class ShortConvolution(nn.Module):
             before = None if batch.slices is None else _overlap.history(batch.slices, x, weight.shape[1] - 1)
             return conv(x, weight, self.bias, before, batch.cu_seqlens, "silu", backend)
         if batch.step:
-            y = conv_step(batch.stored[name], x[:, 0], weight, self.bias, batch.slots, "silu", backend)
+            y = conv_step(batch.in_place(name), x[:, 0], weight, self.bias, batch.slots, "silu", backend)
             return y[:, None]
         history = batch.read(name)
         batch.write(name, next_history(x, history, batch.cu_seqlens))

@@ -184,7 +184,7 @@ def test_a_model_refuses_before_its_first_layer_advances():
 
 
 def test_an_overflow_that_cannot_be_checked_gives_nan_and_spares_other_rows(monkeypatch):
-    monkeypatch.setattr("chunked_attn.nn._layers.softmax.on_host", lambda x: False)
+    monkeypatch.setattr("chunked_attn.nn._base.entry.on_host", lambda x: False)
     layer = make_layer("SoftmaxAttention")
     x, pool = inputs(2, 6, layer), nn.Cache.allocate(layer, 2, 4)
     layer(x[1:, :3], cache=pool, slots=[1])

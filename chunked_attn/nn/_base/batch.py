@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ... import _rows, _validation
 from ...distributed._slices import Slices
+from .mark import Mark
 
 Slots = Tensor | Sequence[int]
 
@@ -21,7 +22,7 @@ def on_host(x: Tensor) -> bool:
     return x.is_cpu and not torch.compiler.is_compiling()
 
 
-def indices(name: str, value: Slots, device: torch.device) -> Tensor:
+def indices(name: str, value: Slots, device: torch.device | None) -> Tensor:
     if isinstance(value, (list, tuple, range)):
         value = torch.tensor(list(value)) if len(value) else torch.zeros(0, dtype=torch.int64)
     value = _validation.tensor(name, value)
@@ -50,12 +51,12 @@ class Batch:
     Attributes:
         size: N, the number of sequences.
         cu_seqlens: Their boundaries after `pack`, or None for whole rows.
-        longest: An upper bound on their lengths, from shapes alone.
         step: Whether this is a decoding step, which updates the cache in place.
         slots: Their rows in the cache, -1 to skip one; None for all rows in order.
         chosen_slots: The slots that the caller passed.
         stored: The layer's tensors in the cache, by name.
         fresh: Whether these were made for this call, and so are known to be empty.
+        mark: The cache's, to be set before `stored` is written.
         slices: With a `context_group`, where this rank's tokens lie among those of the others.
     """
 
@@ -68,11 +69,12 @@ class Batch:
         slots: Slots | None = None,
     ) -> None:
         B, T = x.shape[:2]
-        self.shape, self.device, self.size, self.longest = (B, T), x.device, B, T
+        self.shape, self.device, self.size = (B, T), x.device, B
         self.cached, self.step = cached, cached and T == 1 and cu_seqlens is None
         self.cu_seqlens: Tensor | None = None
         self.stored: dict[str, Tensor] = {}
         self.fresh = False
+        self.mark: Mark | None = None
         self.slices: Slices | None = None
         self._writes: dict[str, Tensor] = {}
         self._order: Tensor | None = None  # [B·T]: for each packed token, where it came from
@@ -97,7 +99,7 @@ class Batch:
             self._order = (~self._real).flatten().to(torch.uint8).argsort(stable=True)
             self.cu_seqlens = F.pad(self._real.sum(1).cumsum(0), (1, 0))
         if self.chosen_slots is not None:
-            self._skip(self.chosen_slots >= 0, packed=cu_seqlens is not None)
+            self._skip(self.chosen_slots >= 0)
 
     def _checked(self, slots: Slots) -> Tensor:
         if not self.cached:
@@ -107,14 +109,14 @@ class Batch:
             raise ValueError(f"slots must name a row for each of {self.size} sequences, got {slots.shape[0]}")
         return slots
 
-    def _skip(self, live: Tensor, packed: bool) -> None:
-        live = F.pad(live, (0, 1))[self.places()[0]] if packed else live[:, None].expand(self.shape)
+    def _skip(self, live: Tensor) -> None:
+        live = F.pad(live, (0, 1))[self.places()[0]] if self.packed else live[:, None].expand(self.shape)
         self._real = live if self._real is None else self._real & live
 
     @property
-    def padded(self) -> bool:
-        """Whether `cu_seqlens` comes from a mask, so that `longest` is a row's length and not the total."""
-        return self._order is not None
+    def packed(self) -> bool:
+        """Whether `cu_seqlens` is the caller's, and does not come from a mask over rows of one length."""
+        return self.cu_seqlens is not None and self._order is None
 
     def pack(self, x: Tensor) -> Tensor:
         """Tokens that do not count become zeros, so that whatever they hold reaches no gradient."""
@@ -132,6 +134,13 @@ class Batch:
             return torch.full((self.size,), self.shape[1], device=self.device)
         return self.cu_seqlens.diff().long()
 
+    def most_tokens(self) -> int:
+        """A bound on the sequences' lengths. For packed ones it waits for the GPU, unless it is compiled."""
+        if not self.packed or self.size == 0 or torch.compiler.is_compiling():
+            return self.shape[1]
+        # The only bound that shapes give is the whole pack, which would cost N times the memory.
+        return max(int(self.counts().max()), 1)
+
     def places(self) -> tuple[Tensor, Tensor]:
         """Each token's sequence (N past the last one) and position in it, broadcastable to the layout."""
         B, T = self.shape
@@ -143,6 +152,12 @@ class Batch:
 
     def read(self, name: str) -> Tensor:
         return _rows.take(self.stored[name], self.slots)
+
+    def in_place(self, name: str) -> Tensor:
+        """All rows of a tensor, to be written at once. If the call then fails, the cache needs a reset."""
+        if self.mark is not None and not self.fresh:
+            self.mark.set()
+        return self.stored[name]
 
     def write(self, name: str, rows: Tensor) -> None:
         """Takes effect in `commit`, so that a call that fails halfway changes nothing."""

@@ -1,56 +1,16 @@
 """The calling convention that all layers share."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from ... import _dtypes, _validation
-from .._conv import ShortConvolution
+from ...distributed._agreement import check_kernels
 from . import checks, context
 from .batch import Batch, Slots
 from .cache import Cache
-
-Device = torch.device | str | int | None
-# name -> (a row's shape, dtype). None stands for an axis over the tokens seen.
-Layout = dict[str, tuple[tuple[int | None, ...], torch.dtype]]
-
-_NO_WEIGHT_DECAY = ("A_log", "dt_bias", "D", "L", "level_bias")
-
-
-class Module(nn.Module):
-    """A module that can initialise itself again, and marks the parameters that take no weight decay."""
-
-    def reset_parameters(self) -> None:
-        """Initialise every parameter, as after `to_empty` on a layer that was built on the meta device."""
-        for child in self.children():
-            if hasattr(child, "reset_parameters"):
-                child.reset_parameters()  # type: ignore[operator]
-        self._initialise()
-
-    def _initialise(self) -> None:
-        """Set the module's own parameters."""
-
-    def _mark(self) -> None:
-        for name in _NO_WEIGHT_DECAY:
-            if (parameter := self._parameters.get(name)) is not None:
-                parameter._no_weight_decay = True  # type: ignore[attr-defined]
-
-    # Each of these may replace a Parameter by one without the mark.
-
-    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
-        super().register_parameter(name, param)
-        self._mark()
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        super()._apply(*args, **kwargs)
-        self._mark()
-        return self
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._mark()
+from .entry import CacheSpec, Layout
+from .module import Module
 
 
 class Layer(Module):
@@ -90,48 +50,76 @@ class Layer(Module):
         """
         if context_group is not None:
             unsupported = {"attention_mask": attention_mask, "cache": cache, "slots": slots}
-            return context.forward(self, context_group, x, cu_seqlens, **unsupported)
-        self._check_input(x)
-        batch = Batch(x, attention_mask, cu_seqlens, cache is not None, slots)
-        if cache is not None:
-            check_cache_use(cache, self, x)
-            cache._open(self, batch)
+            batch = context.sliced_batch(
+                context_group, self, x, cu_seqlens, lambda: self._check_slice(x), **unsupported
+            )
+        else:
+            self._check_input(x)
+            batch = Batch(x, attention_mask, cu_seqlens, cache is not None, slots)
+        if cache is None:
+            return batch.unpack(self._mix(batch.pack(x), batch))
+        check_cache_use(cache, self, x)
+        spec = self._cache_spec(x.device, x.dtype)
+        cache._open(spec, batch)
         y = batch.unpack(self._mix(batch.pack(x), batch))
-        if cache is not None:
-            batch.commit()
-            cache._close(self, batch.stored)
+        cache._close(spec, batch)
         return y
 
     def _check_input(self, x: Tensor) -> None:
         if _validation.tensor("x", x).ndim != 3 or x.shape[2] != self.hidden_size:
             raise ValueError(f"x must have shape [B,T,{self.hidden_size}], got {list(x.shape)}")
 
+    def _check_slice(self, x: Tensor) -> torch.dtype:
+        """Refuse a rank's slice before the others wait for it. Returns the dtype of the activations."""
+        if not self._has_summary:
+            raise ValueError(
+                f"{type(self).__name__} cannot take a context_group: it needs every earlier key and value, "
+                "and only layers with a state of fixed size can be cut over ranks"
+            )
+        self._check_input(x)
+        device, dtype = self._placement()[0], activation_dtype(x.device, x.dtype)
+        if device.type != "meta" and x.device != device:  # offloaded weights arrive with the call
+            raise ValueError(f"x must be on the layer's device, {device}, got {x.device}")
+        check_kernels(getattr(self, "backend", "auto"), x.device, dtype)
+        return dtype
+
     def _mix(self, x: Tensor, batch: Batch) -> Tensor:
         raise NotImplementedError
 
-    def _cache_layout(self) -> Layout:
+    def _cache_layout(self, device: torch.device, dtype: torch.dtype) -> Layout:
+        """What a row keeps, apart from the convolutions' inputs. `dtype` is the activations'."""
         raise NotImplementedError
 
-    def _history_layout(self) -> Layout:
-        """The part of the cache that the short convolutions keep."""
-        children, dtype = self.named_children(), self._activation_dtype()
-        return {name: (c.history_shape, dtype) for name, c in children if isinstance(c, ShortConvolution)}
+    def _cache_spec(self, device: torch.device, dtype: torch.dtype) -> CacheSpec:
+        """For an input on this device and of this dtype."""
+        dtype = activation_dtype(device, dtype)
+        layout = self._cache_layout(device, dtype)
+        for name, child in self._modules.items():
+            # Found by name, not by class: it may be wrapped in a module that passes attributes on.
+            if name.endswith("conv1d") and child is not None:
+                layout[name] = (child.history_shape, dtype)  # type: ignore[assignment]
+        return CacheSpec(self.layer_idx, self._kind, id(self), layout, device)
 
-    def _grow(self, stored: dict[str, Tensor], batch: Batch) -> dict[str, Tensor]:
-        """The tensors of a growing cache, with room for this call."""
-        return stored
+    def _placement(self) -> tuple[torch.device, torch.dtype]:
+        """The device and dtype that an input is likely to have, for use where there is none to ask.
 
-    def _check_room(self, stored: dict[str, Tensor], batch: Batch) -> None:
-        """Refuse a call that does not fit in a pool."""
-
-    def _activation_dtype(self) -> torch.dtype:
-        weight = next(self.parameters())
-        if weight.dtype != torch.float64 and _dtypes.autocast_enabled(weight.device.type):
-            return torch.get_autocast_dtype(weight.device.type)
-        return weight.dtype
+        They are those of the largest parameter that is not quantised. Small ones are often kept in fp32.
+        """
+        parameters = sorted(self.parameters(), key=Tensor.numel, reverse=True)
+        for parameter in parameters:
+            if parameter.is_floating_point() and parameter.element_size() > 1:
+                return parameter.device, parameter.dtype
+        return parameters[0].device if parameters else torch.get_default_device(), torch.get_default_dtype()
 
     def extra_repr(self) -> str:
         return f"hidden_size={self.hidden_size}, num_heads={self.num_heads}, layer_idx={self.layer_idx}"
+
+
+def activation_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """The dtype of a projection of such an input."""
+    if dtype != torch.float64 and _dtypes.autocast_enabled(device.type):
+        return torch.get_autocast_dtype(device.type)
+    return dtype
 
 
 def check_cache_use(cache: object, module: nn.Module, x: Tensor) -> None:

@@ -10,7 +10,7 @@ from ..._dtypes import wide
 from ...functional import Backend
 from .._base import checks
 from .._base.batch import Batch
-from .._base.layer import Device
+from .._base.module import Device
 from .projected import Projected
 from .recurrent import step_size_bias
 

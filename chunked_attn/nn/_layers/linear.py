@@ -10,7 +10,8 @@ from torch import Tensor
 from ...functional import Backend
 from .._base import checks
 from .._base.batch import Batch
-from .._base.layer import Device, Layout
+from .._base.entry import Layout
+from .._base.module import Device
 from .projected import Projected
 
 FeatureMap = str | Callable[[Tensor], Tensor]
@@ -99,16 +100,16 @@ class LinearAttention(Projected):
             raise ValueError("a log-linear layer needs causal=True, got causal=False")
         return super()._add_levels(num_levels, level_bias)
 
-    def _state_shape(self) -> tuple[int, int, int]:
-        H, K, V = super()._state_shape()
+    def _state_shape(self, device: torch.device, dtype: torch.dtype) -> tuple[int, int, int]:
+        H, K, V = super()._state_shape(device, dtype)
         if callable(self.feature_map):
-            K = self.feature_map(self.q_proj.weight.new_zeros(1, 1, self.num_heads, K)).shape[-1]
+            K = self.feature_map(torch.zeros(1, 1, self.num_heads, K, device=device, dtype=dtype)).shape[-1]
         return H, K, V + (1 if self.normalize else 0)
 
-    def _cache_layout(self) -> Layout:
+    def _cache_layout(self, device: torch.device, dtype: torch.dtype) -> Layout:
         if not self.causal:
             raise ValueError("cache needs a causal layer, and this one has causal=False")
-        return super()._cache_layout()
+        return super()._cache_layout(device, dtype)
 
 
 class LogLinearAttention(LinearAttention):

@@ -11,7 +11,7 @@ from ..._dtypes import wide
 from ...functional import Backend
 from .._base import checks
 from .._base.batch import Batch
-from .._base.layer import Device
+from .._base.module import Device
 from .._conv import ShortConvolution
 from .._norm import GatedNorm
 from .recurrent import Recurrent, step_size_bias
@@ -113,7 +113,7 @@ class Mamba2(Recurrent):
             new[: len(kept)] = kept
         return [parameter[len(weight) :] for parameter in self.in_proj.parameters()]
 
-    def _state_shape(self) -> tuple[int, int, int]:
+    def _state_shape(self, device: torch.device, dtype: torch.dtype) -> tuple[int, int, int]:
         return self.num_heads, self.state_size, self.head_dim
 
     def _mix(self, x: Tensor, batch: Batch) -> Tensor:

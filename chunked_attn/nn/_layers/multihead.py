@@ -10,7 +10,7 @@ from ... import _validation
 from ...functional import Backend
 from .._base import checks
 from .._base.batch import Batch, on_host
-from .._base.layer import Device, Module
+from .._base.module import Device, Module
 from .linear import FeatureMap, check_feature_map, features
 from .recurrent import attend, check_backend, check_levels, level_scales
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -50,11 +51,10 @@ class Projected(Recurrent):
         self.o_proj = nn.Linear(values, self.hidden_size, bias, **factory)
 
     def _add_level_projection(self, features: int) -> list[Tensor]:
-        like = self.q_proj.weight
-        self.l_proj = nn.Linear(self.hidden_size, features, False, like.device, like.dtype)
+        self.l_proj = nn.Linear(self.hidden_size, features, False, *self._placement())
         return [self.l_proj.weight]
 
-    def _state_shape(self) -> tuple[int, int, int]:
+    def _state_shape(self, device: torch.device, dtype: torch.dtype) -> tuple[int, int, int]:
         return self.num_v_heads, self.head_k_dim, self.head_v_dim
 
     def _tokens(self, x: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:

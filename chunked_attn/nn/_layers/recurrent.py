@@ -16,7 +16,8 @@ from ...functional import Backend, decode_step, linear_attention, log_linear_att
 from ...state import FenwickState
 from .._base import checks
 from .._base.batch import Batch
-from .._base.layer import Layer, Layout
+from .._base.entry import Layout
+from .._base.layer import Layer
 
 UNIT_LEVEL_BIAS = math.log(math.e - 1)  # softplus gives 1
 
@@ -73,8 +74,8 @@ def attend(
         return sliced.attend(batch.slices, operator, Tokens(q, k, v, scales, g, beta), causal=causal)[0]
 
     if batch.step:
-        pool = batch.stored["state"]
-        state = pool if scales is None else FenwickState(pool, batch.stored["lengths"])
+        pool = batch.in_place("state")
+        state = pool if scales is None else FenwickState(pool, batch.in_place("lengths"))
         scales, g, beta = (None if x is None else x[:, 0] for x in (scales, g, beta))
         options.update(g=g, beta=beta, normalize=normalize, slots=batch.slots)
         return decode_step(state, q[:, 0], k[:, 0], v[:, 0], scales, **options)[:, None]
@@ -119,8 +120,8 @@ class Recurrent(Layer):
         self.num_levels: int | None = None
         self.L = self.level_bias = None
 
-    def _state_shape(self) -> tuple[int, int, int]:
-        """H, K and V."""
+    def _state_shape(self, device: torch.device, dtype: torch.dtype) -> tuple[int, int, int]:
+        """H, K and V. `device` and `dtype` are the activations', for a feature map to be tried on."""
         raise NotImplementedError
 
     def _add_level_projection(self, features: int) -> list[Tensor]:
@@ -150,10 +151,10 @@ class Recurrent(Layer):
         scales = None if levels is None or self.L is None else level_scales(levels, self.L, self.level_bias)
         return attend(batch, q, k, v, scales, backend=self.backend, chunk_size=self.chunk_size, **options)
 
-    def _cache_layout(self) -> Layout:
-        dtype, shape = self._activation_dtype(), self._state_shape()
+    def _cache_layout(self, device: torch.device, dtype: torch.dtype) -> Layout:
+        shape = self._state_shape(device, dtype)
         levels = () if self.num_levels is None else (self.num_levels,)
         layout: Layout = {"state": ((*levels, *shape), _validation.state_dtype(dtype))}
         if levels:
             layout["lengths"] = ((), torch.int64)
-        return layout | self._history_layout()
+        return layout

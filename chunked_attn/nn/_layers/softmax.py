@@ -10,8 +10,10 @@ from ..._dtypes import wide
 from ..._ops import packed_softmax
 from ..._torch_path.softmax import causal_softmax
 from .._base import checks
-from .._base.batch import Batch, on_host
-from .._base.layer import Device, Layer, Layout
+from .._base.batch import Batch
+from .._base.entry import Layout
+from .._base.layer import Layer
+from .._base.module import Device
 from .._conv import ShortConvolution, project_heads
 
 
@@ -80,9 +82,9 @@ class SoftmaxAttention(Layer):
             o = _continue(q, k, v, batch, owner, offset, position)
         elif bounds is None:
             o = causal_softmax(q, k, v)
-        elif batch.padded:
+        elif not batch.packed:
             # With each row's real tokens first, the causal mask alone hides the padding.
-            q, k, v = (_to_rows(t, batch, batch.longest) for t in (q, k, v))
+            q, k, v = (_to_rows(t, batch, batch.shape[1]) for t in (q, k, v))
             o = _from_rows(causal_softmax(q, k, v), batch, owner, offset)
         else:
             o = packed_softmax(q, k, v, bounds)
@@ -102,28 +104,9 @@ class SoftmaxAttention(Layer):
 
         return rotate(q), rotate(k)
 
-    def _cache_layout(self) -> Layout:
-        tokens = ((None, self.num_kv_heads, self.head_dim), self._activation_dtype())
-        return {"keys": tokens, "values": tokens, "lengths": ((), torch.int64), **self._history_layout()}
-
-    def _grow(self, stored: dict[str, Tensor], batch: Batch) -> dict[str, Tensor]:
-        room = (0, 0, 0, 0, 0, _longest(batch))
-        return {**stored, "keys": F.pad(stored["keys"], room), "values": F.pad(stored["values"], room)}
-
-    def _check_room(self, stored: dict[str, Tensor], batch: Batch) -> None:
-        if not on_host(stored["lengths"]) or batch.size == 0:
-            return
-        lengths = _rows.take(stored["lengths"], batch.slots) + batch.counts()
-        needed = int((lengths if batch.slots is None else lengths * (batch.slots >= 0)).max())
-        if needed > (room := stored["keys"].shape[1]):
-            raise ValueError(f"cache was allocated with max_length={room}, and a row needs {needed} tokens")
-
-
-def _longest(batch: Batch) -> int:
-    if batch.cu_seqlens is None or batch.padded or batch.size == 0 or torch.compiler.is_compiling():
-        return batch.longest
-    # The only bound that shapes give is the whole pack, which would cost N times the work.
-    return max(int(batch.counts().max()), 1)
+    def _cache_layout(self, device: torch.device, dtype: torch.dtype) -> Layout:
+        token = ((self.num_kv_heads, self.head_dim), dtype)
+        return {"keys": token, "values": token, "lengths": ((), torch.int64)}
 
 
 def _to_rows(x: Tensor, batch: Batch, length: int) -> Tensor:
@@ -150,12 +133,11 @@ def _continue(
     row = owner if batch.slots is None else _rows.take(batch.slots, owner)
     fits = (owner < batch.size) & (row >= 0) & (position < room)
     index = torch.where(fits, row * room + position, -1).flatten()
-    # This is safe before the call has succeeded: nothing past a row's length is attended to.
-    _rows.put(batch.stored["keys"].flatten(0, 1), index, k.flatten(0, 1))
-    _rows.put(batch.stored["values"].flatten(0, 1), index, v.flatten(0, 1))
+    _rows.put(batch.in_place("keys").flatten(0, 1), index, k.flatten(0, 1))
+    _rows.put(batch.in_place("values").flatten(0, 1), index, v.flatten(0, 1))
     batch.write("lengths", past + batch.counts())
 
-    length = _longest(batch)
+    length = batch.most_tokens()
     q = _to_rows(q, batch, length)
     if batch.fresh:
         o = causal_softmax(q, _to_rows(k, batch, length), _to_rows(v, batch, length))

@@ -14,7 +14,8 @@ from ... import _validation
 from .._base import context
 from .._base.batch import Batch, Slots, on_host, real_tokens
 from .._base.cache import Cache
-from .._base.layer import Device, Module, check_cache_use
+from .._base.layer import check_cache_use
+from .._base.module import Device, Module
 from . import saving
 from .config import LAYERS, CausalLMConfig
 from .sampling import Sampler
@@ -96,15 +97,26 @@ class CausalLM(Module):
         else:
             context.check_on_all(context_group, lambda: self._check_call(input_ids, keep), **call)
         x = self.embedding(input_ids)
-        if cache is not None:
-            # A refusal by a later layer must not come after the earlier ones have advanced.
-            check_cache_use(cache, self, x)
-            layers = [block.mixer for block in self._blocks()]
-            cache._check_all(layers, Batch(x, attention_mask, cu_seqlens, True, slots))
+        call.update(cu_seqlens=cu_seqlens, context_group=context_group)
+        if cache is None:
+            return self._logits(x, keep, call)
+        check_cache_use(cache, self, x)
+        specs = [block.mixer._cache_spec(x.device, x.dtype) for block in self._blocks()]
+        with cache._advancing(specs, Batch(x, attention_mask, cu_seqlens, True, slots)):
+            return self._logits(x, keep, call)
+
+    def _logits(self, x: Tensor, keep: Tensor | None, call: dict[str, Any]) -> Tensor:
         for block in self.blocks:
-            x = block(x, cu_seqlens=cu_seqlens, context_group=context_group, **call)
-        x = self.norm(x if keep is None else x.take_along_dim(keep[..., None].long(), 1))
-        return F.linear(x, self.embedding.weight) if self.lm_head is None else self.lm_head(x)
+            x = block(x, **call)
+        x = self.norm(x if keep is None else x.take_along_dim(keep[..., None].to(x.device, torch.int64), 1))
+        return self._tied_head(x) if self.lm_head is None else self.lm_head(x)
+
+    def _tied_head(self, x: Tensor) -> Tensor:
+        weight = self.embedding.weight
+        if weight.device != x.device or hasattr(weight, "placements"):
+            # Offloaded or sharded on its own, the table is whole only during a call to the embedding.
+            weight = self.embedding(torch.arange(self.config.vocab_size, device=x.device)).to(x.device)
+        return F.linear(x, weight)
 
     def _check_call(self, input_ids: Tensor, keep: Tensor | None) -> None:
         self._check_tokens("input_ids", input_ids, self.config.vocab_size)
