@@ -74,6 +74,17 @@ def scale(value: object) -> float | None:
     return float(value)
 
 
+def _gate(g: object, axes: str, heads: tuple[int, ...], q: Tensor) -> None:
+    """`heads` is the shape with one entry a head. A gate for each channel has K after that."""
+    channels, shape = (*heads, q.shape[-1]), tensor("g", g).shape
+    if shape != (channels if len(shape) == len(channels) else heads):
+        raise ValueError(
+            f"g must have shape [{axes},H] = {list(heads)} or [{axes},H,K] = {list(channels)}, "
+            f"got {list(shape)}"
+        )
+    _check("g", g, axes, shape, FLOATS, q)
+
+
 def tokens(
     q: Tensor,
     k: Tensor,
@@ -100,7 +111,7 @@ def tokens(
     if heads % groups != 0:
         raise ValueError(f"v's heads must be a multiple of q's, got H = {heads} and G = {groups}")
     if g is not None:
-        _check("g", g, f"{axes},H", (*leading, heads), FLOATS, q)
+        _gate(g, axes, (*leading, heads), q)
     if beta is not None:
         _check("beta", beta, f"{axes},H", (*leading, heads), FLOATS, q)
     if level_scales is not None:
@@ -174,7 +185,13 @@ def writable(buckets: Tensor, lengths: Tensor | None) -> None:
 
 
 def backend(
-    name: object, chunk_size: object, q: Tensor, v: Tensor, level_scales: Tensor | None, beta: Tensor | None
+    name: object,
+    chunk_size: object,
+    q: Tensor,
+    v: Tensor,
+    level_scales: Tensor | None,
+    g: Tensor | None,
+    beta: Tensor | None,
 ) -> None:
     if not isinstance(name, str) or name not in ("auto", "triton", "torch"):
         raise ValueError(f"backend must be 'auto', 'triton' or 'torch', got {name!r}")
@@ -187,7 +204,7 @@ def backend(
             raise ValueError(f"chunk_size must be 64 or 128 with backend='triton', got {chunk_size}")
         if name == "torch" and level_scales is not None and chunk_size & (chunk_size - 1):
             raise ValueError(f"chunk_size must be a power of two with level_scales, got {chunk_size}")
-    if name == "triton" and (reason := _limits.beyond_kernels(q, v, beta)):
+    if name == "triton" and (reason := _limits.beyond_kernels(q, v, g, beta)):
         error = ValueError if q.dtype in _limits.KERNEL_DTYPES else TypeError
         raise error(_limits.refusal(reason))
 

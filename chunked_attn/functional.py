@@ -32,7 +32,7 @@ def linear_attention(
 ) -> tuple[Tensor, Tensor | None]:
     """Linear attention; Mamba-2 with `g`, DeltaNet with `beta`, Gated DeltaNet with both.
 
-        S_t = exp(g_t) (I − β_t k_t k_tᵀ) S_{t−1} + β_t k_t v_tᵀ,    o_t = scale · q_tᵀ S_t
+        S_t = (I − β_t k_t k_tᵀ) Diag(exp g_t) S_{t−1} + β_t k_t v_tᵀ,    o_t = scale · q_tᵀ S_t
 
     Without `beta`, nothing is erased and k_t v_tᵀ is added whole.
 
@@ -40,7 +40,8 @@ def linear_attention(
         q: [B,T,G,K]. G divides H, and value head h uses group h // (H/G).
         k: [B,T,G,K].
         v: [B,T,H,V], in the dtype of q and k.
-        g: [B,T,H] log decay, at most 0. -inf forgets everything before that token.
+        g: [B,T,H] log decay, at most 0. -inf forgets everything before that token. [B,T,H,K] gives each
+            channel its own: gated linear attention, or with `beta` Kimi Delta Attention.
         beta: [B,T,H] write strength of the delta rule, 0 to 2.
         scale: K ** -0.5 by default.
         causal: If False, every token sees its whole sequence. That takes no `g`, `beta` or state.
@@ -66,8 +67,8 @@ def linear_attention(
     if initial_state is not None:
         _validation.flat_state("initial_state", initial_state, rows, q, v, normalize)
         initial_state = initial_state.unsqueeze(1)
-    _validation.backend(backend, chunk_size, q, v, None, beta)
-    o, final, _ = _ops.forward_op(backend, q, v, beta)(
+    _validation.backend(backend, chunk_size, q, v, None, g, beta)
+    o, final, _ = _ops.forward_op(backend, q, v, g, beta)(
         q, k, v, None, g, beta, initial_state, None, cu_seqlens,
         _validation.scale(scale), causal, normalize, qk_l2norm, output_final_state, chunk_size, backend,
     )  # fmt: skip
@@ -106,8 +107,8 @@ def log_linear_attention(
     if initial_state is not None:
         checked = _validation.fenwick_state("initial_state", initial_state, rows, q, v, level_scales)
         buckets, lengths = checked.buckets, checked.lengths
-    _validation.backend(backend, chunk_size, q, v, level_scales, beta)
-    o, final, _ = _ops.forward_op(backend, q, v, beta)(
+    _validation.backend(backend, chunk_size, q, v, level_scales, g, beta)
+    o, final, _ = _ops.forward_op(backend, q, v, g, beta)(
         q, k, v, level_scales, g, beta, buckets, lengths, cu_seqlens,
         _validation.scale(scale), True, False, qk_l2norm, output_final_state, chunk_size, backend,
     )  # fmt: skip
@@ -148,7 +149,7 @@ def decode_step(
         checked = _validation.fenwick_state("state", state, rows, q, v, level_scales)
         buckets, lengths = checked.buckets, checked.lengths
     _validation.writable(buckets, lengths)
-    _validation.backend(backend, None, q, v, level_scales, beta)
+    _validation.backend(backend, None, q, v, level_scales, g, beta)
     inputs = (q, k, v, level_scales, g, beta)
     rest = (slots, _validation.scale(scale), normalize, qk_l2norm, backend)
     tracked = [x for x in inputs if x is not None and x.requires_grad] if torch.is_grad_enabled() else []

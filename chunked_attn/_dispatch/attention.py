@@ -17,8 +17,8 @@ _TOLERANCE = Tolerance(relative_fp32=2e-3, relative=4e-2)
 
 def _beyond_kernels(first: int) -> Callable[..., str | None]:
     """For a pass whose per-token tensors start at this argument."""
-    q, v, beta = (first + _PER_TOKEN.index(name) for name in ("q", "v", "beta"))
-    return lambda *tensors: _limits.beyond_kernels(tensors[q], tensors[v], tensors[beta])
+    q, v, g, beta = (first + _PER_TOKEN.index(name) for name in ("q", "v", "g", "beta"))
+    return lambda *tensors: _limits.beyond_kernels(tensors[q], tensors[v], tensors[g], tensors[beta])
 
 
 def _nearest_chunk(first: int) -> Callable[[bool, Tensors, Named], Named]:

@@ -136,11 +136,11 @@ forward, backward = _define_passes("forward", "backward", capturable=True)
 _uncaptured_forward, _ = _define_passes("_uncaptured_forward", "_uncaptured_backward", capturable=False)
 
 
-def forward_op(backend: str, q: Tensor, v: Tensor, beta: Tensor | None) -> OpOverload:
+def forward_op(backend: str, q: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None) -> OpOverload:
     """`forward`, or its twin if torch.compile is tracing a call that the PyTorch path will run."""
     if not torch.compiler.is_dynamo_compiling():
         return forward
-    within_limits = _limits.beyond_kernels(q, v, beta) is None
+    within_limits = _limits.beyond_kernels(q, v, g, beta) is None
     return _uncaptured_forward if _needs_twin(backend, q.device, q.dtype, within_limits) else forward
 
 

@@ -96,7 +96,7 @@ class _Call:
         state = writes[first.rank].view(written.shape)
         for piece in passed:
             summary = transitions[piece.rank].view(transition.shape), writes[piece.rank].view(written.shape)
-            state = advance(state, *summary, self._seen(piece), piece.length)
+            state = advance(state, *summary, self._seen(piece), piece.length, dense=self.x.beta is not None)
         self.outputs[0], final = operator(
             self.head, state, self._seen(head), output_final_state=self.wants_final and head.ends
         )
@@ -113,10 +113,9 @@ class _Call:
         if tail:
             start = self._start(tail.sequence)
             self.outputs[2], written = operator(self.tail, *start, output_final_state=True)
-        B, _, H, K, _ = written.shape
-        side = K if self.x.beta is not None else 1
+        B, _, H, _, _ = written.shape
         needed = any(piece.interior for piece in self.slices.pieces)
-        return written, written.new_zeros(B, int(needed), H, side, side)
+        return written, written.new_zeros(B, int(needed), H, *self.x.transition_shape)
 
     def run_bidirectional_pieces(self) -> Tensor:
         """Every token reads the sum of what all pieces of its sequence wrote."""

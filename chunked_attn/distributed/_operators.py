@@ -115,7 +115,7 @@ def _check(
     _validation.tokens(*x, operator.normalize, axes="B,T")
     if not causal:
         _validation.non_causal(g, beta, state, output_final_state)
-    _validation.backend(operator.backend, operator.chunk_size, q, v, level_scales, beta)
+    _validation.backend(operator.backend, operator.chunk_size, q, v, level_scales, g, beta)
     check_kernels(operator.backend, q.device, q.dtype)
     bounds = read_bounds(cu_seqlens, q)
 

@@ -25,6 +25,14 @@ class Tokens(NamedTuple):
     g: Tensor | None
     beta: Tensor | None
 
+    @property
+    def transition_shape(self) -> tuple[int, int]:
+        """One head's P: dense with beta, else its diagonal as a column, or the one number on that."""
+        K = self.k.shape[3]
+        if self.beta is not None:
+            return K, K
+        return K if self.g is not None and self.g.ndim == 4 else 1, 1
+
     def split(self, sizes: list[int]) -> list["Tokens"]:
         columns: list[Any] = [[None] * len(sizes) if x is None else x.split(sizes, 1) for x in self]
         parts = [Tokens(*part) for part in zip(*columns, strict=True)]
@@ -74,12 +82,12 @@ class Operator:
         return self(x._replace(q=zeros(x.q), level_scales=scales), state, seen, output_final_state=True)[1]
 
     def summary(self, x: Tokens, seen: Tensor) -> tuple[Tensor, Tensor]:
-        """N [B,L,H,K,V], and P: [B,1,H,K,K] with beta, else a factor [B,1,H,1,1]."""
+        """N [B,L,H,K,V], and P [B,1,H,...] in `x.transition_shape`."""
         empty = self.empty_state(x, len(x.v))
         B, _, H, K, V = empty.shape
         if x.beta is None:
             log = empty.new_zeros(B, H) if x.g is None else x.g.sum(1, dtype=empty.dtype)
-            return self.final_state(x, empty, seen), log.exp()[:, None, :, None, None]
+            return self.final_state(x, empty, seen), log.exp().reshape(B, 1, H, *x.transition_shape)
 
         # K more columns, which start as the identity and get values of zero, end as P in one of the buckets.
         state = F.pad(empty, (0, K))
@@ -89,7 +97,9 @@ class Operator:
         return final[..., :V], final[..., V:].sum(1, keepdim=True)
 
 
-def advance(state: Tensor, transition: Tensor, written: Tensor, seen: Tensor, count: int) -> Tensor:
+def advance(
+    state: Tensor, transition: Tensor, written: Tensor, seen: Tensor, count: int, *, dense: bool
+) -> Tensor:
     """The state after `count` more tokens with this summary. `seen` [B] came before them, at least one."""
     if (levels := state.shape[1]) > 1:
         level = torch.arange(levels, device=state.device)[:, None, None, None]
@@ -97,7 +107,7 @@ def advance(state: Tensor, transition: Tensor, written: Tensor, seen: Tensor, co
         below = (differing >> level != 0) & (level < levels - 1)
         merged = torch.where(below, state, 0).sum(1, keepdim=True)
         state = torch.where(below, 0, state) + torch.where(level == below.sum(1, keepdim=True), merged, 0)
-    if transition.shape[-1] == 1:
+    if not dense:
         return transition * state + written
     with torch.autocast(state.device.type, enabled=False):
         return transition @ state + written

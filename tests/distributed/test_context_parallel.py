@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import (
+    CHANNEL_GATED,
     DTYPES,
     GATED,
     PER_TOKEN,
@@ -75,7 +76,7 @@ def test_one_sequence(ranks, variant, lengths):
     check(ranks, make_call(variant, B=2, T=sum(lengths), **SMALL), lengths, final=False)
 
 
-@pytest.mark.parametrize("variant", GATED)
+@pytest.mark.parametrize("variant", GATED + CHANNEL_GATED)
 def test_several_summaries_compose(ranks, variant):
     check(ranks, make_call(variant, B=2, T=33, seen=[0, 6], **SMALL), (3, 6, 1, 14, 9))
     check(ranks, make_call(variant, packed=[2, 21, 4], **SMALL), (5, 7, 0, 6, 9))
@@ -126,6 +127,7 @@ def test_random_packs_with_padding_and_states(ranks, seed):
     [
         ("linear", {"normalize": True}),
         ("gated", {"normalize": True, "scale": 0.3, "seen": 1}),
+        ("gla", {"normalize": True}),
         ("linear", {"causal": False}),
         ("linear", {"causal": False, "normalize": True}),
         ("linear", {"causal": False, "qk_l2norm": True}),
@@ -171,7 +173,7 @@ def test_kernels_on_a_pack_with_states_and_an_empty_slice(ranks):
     check(ranks, call, (20, 0, 24))
 
 
-@pytest.mark.parametrize("variant", ["gated", "log_gated_delta"])
+@pytest.mark.parametrize("variant", ["gated", "log_gated_delta", "gla"])
 def test_a_gate_of_minus_infinity_inside_a_slice(ranks, variant):
     call = make_call(variant, T=24, **SMALL)
     call["g"][:, 11, :2] = -torch.inf

@@ -46,6 +46,31 @@ def test_infinite_gates_at_the_edges_of_chunks_and_in_a_row(variant, backend, de
     check(call, backend, chunk_size=64)
 
 
+@pytest.mark.parametrize("variant", ["gated", "log_gated_delta"])
+def test_a_gate_above_zero_makes_the_state_grow(variant, backend, device):
+    """By 5e16 in a chunk, which still does not bring back what a gate of -inf has cut off."""
+    call = make_call(variant, device, T=66, seen=0)
+    call["g"].fill_(0.6)
+    check(call, backend, chunk_size=64)
+    call["g"][:, 0] = -torch.inf
+    check(call, backend, floor=1e-20, chunk_size=64)  # the initial state's gradient is 0
+
+
+@pytest.mark.parametrize("chunk_size", [64, 128])
+@pytest.mark.parametrize("variant", GATED)
+def test_nan_in_a_gate_or_beta_reaches_no_earlier_chunk_or_other_sequence(
+    variant, chunk_size, backend, device
+):
+    call = make_call(
+        variant, device, packed=[3, 140, 3], H=2, K=4, V=4, backend=backend, chunk_size=chunk_size
+    )
+    clean, _ = attend(call)
+    call["g"][0, 3 + 130, 0] = call.get("beta", call["g"])[0, 3 + 130, 1] = torch.nan
+    o, _ = attend(call)
+    assert o[0, 3 + 130 : 3 + 140].isnan().all()
+    assert torch.equal(o[0, : 3 + 128], clean[0, : 3 + 128]) and torch.equal(o[0, -3:], clean[0, -3:])
+
+
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @pytest.mark.parametrize("variant", GATED)
 def test_gate_gradient_under_fast_decay_in_16_bits(variant, dtype, backend, device):

@@ -47,6 +47,19 @@ def test_fla_gated_delta_rule(backend, device):
     assert_agrees(peer, make_call("gated_delta", device, G=2, H=2, seen=0), backend)
 
 
+def test_fla_gla(device):
+    recurrence = naive("gla").naive_recurrent_gla
+
+    def peer(g, **rest):
+        return recurrence(gk=g, **rest)
+
+    assert_agrees(peer, make_call("gla", device, G=2, H=2, seen=0), "torch")
+
+
+def test_fla_kda(device):
+    assert_agrees(naive("kda").naive_recurrent_kda, make_call("kda", device, G=2, H=4, seen=0), "torch")
+
+
 def test_fla_log_linear_attention(backend, device):
     dense = naive("log_linear_attn").naive_log_linear_attn
 

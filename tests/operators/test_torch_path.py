@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import GATED, LOG, PER_TOKEN, VARIANTS, check, cotangents, make_call, values_of
+from helpers import CHANNEL_GATED, GATED, PER_TOKEN, VARIANTS, check, cotangents, make_call, values_of
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -11,15 +11,15 @@ from chunked_attn._cli.check import mps_problem
 from chunked_attn._torch_path import layout
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", VARIANTS + CHANNEL_GATED)
 def test_any_chunk_size_in_fp64(variant, device):
     call = make_call(variant, device, B=2, T=37, G=2, H=4, K=5, V=3, L=6, seen=[0, 11], dtype=torch.float64)
-    for size in (1, 2, 8, 256) if variant in LOG else (1, 3, 16, 37, 100):
+    for size in (1, 2, 8, 256) if "level_scales" in call else (1, 3, 16, 37, 100):
         check(call, "torch", chunk_size=size)
 
 
 @pytest.mark.parametrize("numbers", [1, 1500, 2**24])
-@pytest.mark.parametrize("variant", GATED)
+@pytest.mark.parametrize("variant", [*GATED, "log_gla"])
 def test_any_block_size(variant, numbers, device, monkeypatch):
     monkeypatch.setattr(layout, "CPU_BLOCK_PER_THREAD", numbers)
     monkeypatch.setattr(layout, "ACCELERATOR_BLOCK", numbers)
@@ -95,6 +95,13 @@ def test_no_tensor_outgrows_the_values(variant):
     assert torch.float64 not in seen.dtypes
 
 
+@pytest.mark.parametrize("variant", ["gla", "log_kda"])
+def test_no_tensor_outgrows_a_gate_for_each_channel(variant):
+    """A decay for each pair of tokens and each channel would be C times as large."""
+    call = make_call(variant, T=512, K=64, V=8)
+    assert watch(call).largest == call["g"].nbytes
+
+
 @pytest.mark.usefixtures("small_blocks")
 @pytest.mark.parametrize("variant", ["gated", "log_gated_delta"])
 def test_short_sequences_are_worked_on_together(variant):
@@ -106,7 +113,7 @@ def test_short_sequences_are_worked_on_together(variant):
 
 
 @pytest.mark.parametrize("gate", [-0.3, -1.5, -20])
-@pytest.mark.parametrize("variant", GATED)
+@pytest.mark.parametrize("variant", GATED + CHANNEL_GATED)
 def test_matrix_products_meet_almost_no_denormal_numbers(variant, gate):
     """They would make a CPU many times slower."""
     call = make_call(variant, T=512)
