@@ -17,8 +17,8 @@ from torch import Tensor
 import chunked_attn
 
 from .. import TEST_SUPPORT
+from .compare import Measured, repeat, require_equal, token_by_token, within
 
-Measured = dict[str, Any]
 OPTIONAL_PACKAGES = ("fla", "hypothesis", "pytest", "safetensors", "transformers")
 
 
@@ -58,44 +58,14 @@ def _inputs(device: str, variant: str, final: bool, **shape: Any) -> tuple[dict[
 
 
 def _errors(got: dict[str, Tensor], want: dict[str, Tensor], call: dict[str, Any]) -> Measured:
-    limits = _helpers().tolerance(call)
-    errors, faults = {}, []
-    for name, x in got.items():
-        exact = want[name].to(x.device, torch.float64)
-        errors[name] = ((x - exact).norm() / exact.norm()).item()
-        limit = 0 if name == "lengths" else limits.gradients if name.startswith("d") else limits.outputs
-        if not errors[name] <= limit:
-            faults.append(f"{name} is off by {errors[name]:.1e} of its norm (limit {limit:.0e})")
-    if faults:
-        raise AssertionError("; ".join(faults))
-    return {"errors": errors}
-
-
-def _require_equal(got: dict[str, Tensor], want: dict[str, Tensor], when: str) -> None:
-    """Row by row, so `want` may have one row for all of `got`'s, and nothing large is allocated."""
-    for name, x in got.items():
-        for rows in torch.arange(len(x)).split(max(1, 2**27 // x[0].numel())):
-            span = slice(int(rows[0]), int(rows[-1]) + 1)
-            if not (x[span] == want[name].expand_as(x)[span]).all():
-                raise AssertionError(f"the bits of {name} change {when}")
-
-
-def _repeat(call: dict[str, Any], grads: dict[str, Tensor], first: dict[str, Tensor]) -> None:
-    """Another run must give the same bits, and must not wait for the GPU."""
-    on_gpu = call["q"].is_cuda
-    if on_gpu:
-        torch.cuda.set_sync_debug_mode("error")
-    again = _run(call, grads)
-    if on_gpu:
-        torch.cuda.set_sync_debug_mode("default")
-    _require_equal(again, first, "from one run to the next")
+    return within(got, want, *_helpers().tolerance(call))
 
 
 def against_reference(device: str, variant: str, final: bool = False, **shape: Any) -> Measured:
     call, grads = _inputs(device, variant, final, **shape)
     got = _run(call, grads)
     measured = _errors(got, _helpers().run(_helpers().in_fp64(call), grads, chunked_attn.reference), call)
-    _repeat(call, grads, got)
+    repeat(functools.partial(_run, call, grads), got, device)
     return measured
 
 
@@ -104,33 +74,23 @@ def large(device: str, variant: str, copies: int = 1, **shape: Any) -> Measured:
     call, grads = _inputs(device, variant, False, **shape)
     got = _run(call, grads)
     measured = _errors(got, _run({name: x.float() for name, x in call.items()}, grads, "torch"), call)
-    _repeat(call, grads, got)
+    repeat(functools.partial(_run, call, grads), got, device)
     if copies > 1:
         call, grads = ({name: torch.cat([x] * copies) for name, x in part.items()} for part in (call, grads))
-        _require_equal(_run(call, grads), got, f"in a batch of {copies}")
+        require_equal(_run(call, grads), got, f"in a batch of {copies}")
     return {**measured, "elements_of_v": call["v"].numel()}
 
 
 def decode(device: str, variant: str, steps: int = 4, **shape: Any) -> Measured:
-    """Prefill, then single tokens. On a GPU all but the first replay one CUDA graph."""
+    """Prefill, then single tokens."""
     helpers = _helpers()
     call, _ = _inputs(device, variant, False, **shape)
     start = call["q"].shape[1] - steps
     _, state = helpers.attend(helpers.tokens(call, slice(start)), output_final_state=True, backend="triton")
-    token = {name: x[:, start].clone() for name, x in call.items()}
-    step = functools.partial(chunked_attn.decode_step, state, **token, backend="triton")
-    outputs = [step()]
-    if device == "cuda":
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            captured = step()
-    for position in range(start + 1, start + steps):
-        for name, x in token.items():
-            x.copy_(call[name][:, position])
-        if device == "cuda":
-            graph.replay()
-        outputs.append(captured.clone() if device == "cuda" else step())
+    step = functools.partial(chunked_attn.decode_step, state, backend="triton")
+    outputs = token_by_token(step, helpers.tokens(call, slice(start, None)), device)
     o, final = helpers.attend(helpers.in_fp64(call), chunked_attn.reference, output_final_state=True)
-    got = {"o": torch.stack(outputs, 1), "state": helpers.values_of(state)}
+    got = {"o": outputs, "state": helpers.values_of(state)}
     return _errors(got, {"o": o[:, start:], "state": helpers.values_of(final)}, call)
 
 

@@ -10,9 +10,10 @@ import torch
 
 from .. import ROOT
 from ..harness import shapes
-from . import checks
+from . import checks, layers
+from .compare import Measured
 
-Check = Callable[[], checks.Measured]
+Check = Callable[[], Measured]
 VARIANTS = [f"{log}{name}" for name in ("gated", "gated_delta", "linear", "delta") for log in ("log_", "")]
 SQUARE, PAPER = ({name: getattr(shape, name) for name in "GHKVL"} for shape in (shapes.SQUARE, shapes.PAPER))
 RAGGED = {
@@ -27,6 +28,7 @@ RAGGED = {
 }
 PACKED = {"packed": [700, 0, 1, 1300], "seen": [1000, 5, 0, 63], "final": True}
 SANITIZED = ["reference/packed_log_gated", "reference/packed_log_gated_delta", "reference/gated"]
+SANITIZED += ["layers/conv_packed", "layers/conv_step", "layers/norm_wide"]
 
 
 class Stage(NamedTuple):
@@ -36,7 +38,7 @@ class Stage(NamedTuple):
 
 
 def _shrunk(shape: dict[str, Any]) -> dict[str, Any]:
-    caps = {"T": 66, "G": 1, "H": 1, "K": 16, "V": 16, "L": 4, "copies": 2}
+    caps = {"T": 66, "G": 1, "H": 1, "K": 16, "V": 16, "L": 4, "D": 24, "copies": 2}
     small = {name: min(value, caps[name]) if name in caps else value for name, value in shape.items()}
     return small | ({"packed": [5, 0, 1, 9]} if "packed" in shape else {})
 
@@ -54,17 +56,23 @@ def _test_files() -> dict[str, Path]:
 
 
 def plan(rehearsal: bool, folder: Path) -> list[Stage]:
-    def check(function: Any, variant: str, **shape: Any) -> Check:
-        return (
-            partial(function, "cpu", variant, **_shrunk(shape))
-            if rehearsal
-            else partial(function, "cuda", variant, **shape)
-        )
+    def check(function: Any, *variant: str, **shape: Any) -> Check:
+        if rehearsal:
+            return partial(function, "cpu", *variant, **_shrunk(shape))
+        return partial(function, "cuda", *variant, **shape)
 
     # Over one segment of the carry. The head sizes are those of the large shapes, which reuse the binaries.
     reference = partial(check, checks.against_reference, T=1100)
     first = {f"reference/{variant}": reference(variant, **SQUARE) for variant in VARIANTS[:4]}
     first["reference/paper"] = reference("log_gated", **PAPER)
+    first |= {
+        "layers/conv": check(layers.convolution, B=2, T=1100, D=3328),
+        "layers/conv_packed": check(layers.packed_convolution, packed=PACKED["packed"], D=1001),
+        "layers/conv_step": check(layers.convolution_step, B=3, D=3328),
+        "layers/norm_heads": check(layers.norm, T=1100, G=16, D=128),
+        "layers/norm_wide": check(layers.norm, T=1100, G=1, D=3072, gate_first=True),
+        "layers/norm_plain": check(layers.norm, T=1100, G=3, D=97, gated=False),
+    }
     for variant in ("log_gated", "log_gated_delta"):
         first[f"reference/packed_{variant}"] = reference(variant, **RAGGED, **PACKED)
         first[f"decode/{variant}"] = check(checks.decode, variant, B=3, T=258, G=2, H=4, K=128, V=64, L=12)

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from bench import ROOT
-from bench.gpu_check import checks, command, plan
+from bench.gpu_check import checks, command, layers, plan
 from bench.harness.processes import Lost
 
 pytestmark = pytest.mark.interpreter
@@ -51,6 +52,10 @@ def test_rehearsal(tmp_path):
     on_gpu = {name for stage in plan.plan(False, tmp_path) for name in stage.checks}
     assert all(name.startswith("tests/") for name in on_gpu - {*results, "sanitizer/racecheck"})
     assert {"tests/test_strict_arithmetic", *plan.SANITIZED} <= on_gpu
+    assert {"dx", "dweight", "dbias", "dhistory"} <= results["layers/conv_packed"]["errors"].keys()
+    assert {"layers/conv", "layers/conv_step", "layers/norm_heads"} <= plan.plan(False, tmp_path)[
+        0
+    ].checks.keys()
 
 
 def test_without_a_gpu_it_fails_and_saves_nothing(tmp_path):
@@ -82,6 +87,26 @@ def test_a_wrong_kernel_fails_its_check(monkeypatch, spoil, words):
     result = command._attempt(lambda: checks.large("cpu", "linear", copies=2, T=5), rehearsal=True)
     assert result["status"] == "failed"
     assert words in result["reason"]
+
+
+@pytest.mark.parametrize(
+    ("launcher", "check", "words"),
+    [
+        ("conv_forward", lambda: layers.convolution("cpu", B=1, T=5, D=8), "y is off by 2"),
+        ("conv_backward", lambda: layers.packed_convolution("cpu", [2, 0, 3], D=8), "dx is off by 2"),
+        ("conv_step", lambda: layers.convolution_step("cpu", B=2, D=8), "y is off by 2"),
+        ("norm_forward", lambda: layers.norm("cpu", T=3, G=2, D=8), "y is off by 2"),
+        ("norm_backward", lambda: layers.norm("cpu", T=3, G=2, D=8, gate_first=True), "dx is off by 2"),
+    ],
+)
+def test_a_wrong_convolution_or_norm_fails_its_check(monkeypatch, launcher, check, words):
+    from chunked_attn_kernels import layers as kernels
+
+    right = getattr(kernels, launcher)
+    monkeypatch.setattr(
+        kernels, launcher, lambda *a, **k: tree_map_only(torch.Tensor, lambda x: 1.25 * x, right(*a, **k))
+    )
+    assert words in command._attempt(check, rehearsal=True)["reason"]
 
 
 def test_failures_before_the_time_limit_still_count(tmp_path):
