@@ -29,7 +29,7 @@ class Job:
     limit: float
     facts: dict[str, Any] = field(default_factory=dict)  # these go into the row
     calls: int = 1  # how many calls one run makes
-    graph: bool = False  # on a GPU, time it as a CUDA graph
+    decoding: bool = False  # each run advances a state, and its time in a CUDA graph is the one that counts
     profile: Callable[[], dict[str, Any]] | None = None  # more facts, gathered after the timing
 
 

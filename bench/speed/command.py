@@ -86,17 +86,19 @@ def _compile(cases: Cases, device: str, arguments: argparse.Namespace, method: s
 def _measure(cases: Cases, folder: Path, method: str, deadline: float) -> Report:
     """One process measures everything. If it dies, its rows are labelled and another carries on."""
     while True:
+        before = worker.load(folder / results.FILE_NAME)
         lost = run_task(partial(worker.measure_pending, cases, folder), method, deadline)
         saved = worker.load(folder / results.FILE_NAME)
         if not isinstance(lost, Lost):
             return saved
         running = [row for row in saved["rows"] if row["status"] == "running"]
-        final = lost.out_of_time or not running
+        final = lost.out_of_time or saved == before
         stopped = [row for row in saved["rows"] if row in running or (final and row["status"] == "pending")]
         for row in stopped:
             row |= {"status": "unfinished" if lost.out_of_time else "crashed", "reason": lost.reason}
         results.save(saved, folder)
-        say(report.by_case(stopped))
+        if stopped:
+            say(report.by_case(stopped))
         if final:
             return saved
 

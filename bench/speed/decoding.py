@@ -59,7 +59,7 @@ class Decoding(Case):
             LIMITS[self.dtype],
             {"state_bytes": caches[0].nbytes, "floor_bytes": caches[0].nbytes},
             calls=LAYERS,
-            graph=True,
+            decoding=True,
         )
 
     def prepare(self, device: torch.device) -> Callable[[str, str], Job]:
@@ -86,7 +86,7 @@ class Decoding(Case):
                 LIMITS[self.dtype],
                 facts,
                 calls=LAYERS,
-                graph=True,
+                decoding=True,
             )
 
         return job

@@ -105,15 +105,6 @@ def _cpu_events(run: Run, memory: bool) -> list[Any]:
     return list(results.events())
 
 
-def graphed(run: Run, device: torch.device) -> Run:
-    """A warm `run` as a CUDA graph, where there are any."""
-    if device.type != "cuda":
-        return run
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        run()
-    return graph.replay
-
-
 def ceilings(device: torch.device, effort: Effort, tiny: bool) -> dict[str, float]:
     """The best rates of a copy far larger than the cache, and of a product in the cases' dtype."""
     on_gpu = device.type == "cuda"

@@ -13,7 +13,7 @@ from .. import ROOT, TEST_SUPPORT
 from ..harness import results
 from ..harness.machine import processor, software
 from ..harness.progress import progress, say
-from . import meters, report
+from . import graphs, meters, report
 from .case import Case
 from .measure import Row, measure
 from .meters import Effort
@@ -67,6 +67,7 @@ def measure_pending(cases: dict[str, Case], folder: Path) -> None:
     saved = load(folder / results.FILE_NAME)
     device = _enter(saved["machine"]["device"], saved["rehearsal"])
     effort = EFFORTS["rehearsal" if saved["rehearsal"] else device.type]
+    capture = graphs.capture if device.type == "cuda" else graphs.rehearse if saved["rehearsal"] else None
 
     def starting(rows: list[Row]) -> None:
         for row in rows:
@@ -78,6 +79,10 @@ def measure_pending(cases: dict[str, Case], folder: Path) -> None:
     waiting = dict.fromkeys(row["case"] for row in saved["rows"] if row["status"] == "pending")
     for name in progress(waiting, "measuring"):
         rows = [row for row in saved["rows"] if row["case"] == name]
-        measure(cases[name], rows, device, effort, saved["machine"], starting)
+        try:
+            measure(cases[name], rows, device, effort, saved["machine"], starting, capture)
+        except graphs.BrokenCapture:
+            results.save(saved, folder)
+            os._exit(1)  # with no row running, so none takes the blame
         results.save(saved, folder)
         say(report.by_case(rows))

@@ -61,6 +61,10 @@ def test_rehearsal(tmp_path):
     assert (saved["rehearsal"], saved["machine"]["gpu"]) == (True, None)
     for row in saved["rows"]:
         assert row["status"] == ("missing" if row["contender"] == "fla" else "timed"), row
+        if row["status"] == "timed":
+            assert row["eager"]["ms"] > 0 and row["graph"]["ms"] > 0
+            assert row["ms"] == row["graph" if row["mode"] == "decode" else "eager"]["ms"]
+    assert "graph ms" in done.stdout
     assert 0 < saved["rows"][0]["errors"]["o"] < 2e-2
     assert "its times mean nothing" in done.stdout
     if find_spec("matplotlib"):
