@@ -26,9 +26,13 @@ class Call(NamedTuple):
     facts: dict[str, object]  # what else all ranks must share, compared by repr
 
 
-def agree(group: dist.ProcessGroup | None, check: Callable[[], Call]) -> Slices:
-    """Run `check` on this rank's arguments. Raises on every rank if it fails on one, or if calls differ."""
+def agree(group: dist.ProcessGroup | None, x: object, check: Callable[[], Call]) -> Slices:
+    """Run `check` on this rank's arguments. Raises on every rank if it fails on one, or if calls differ.
+
+    `x` is the call's first argument, not yet checked, which says which GPU is this rank's.
+    """
     group = _member_of(group)
+    device = _control_device(group, x)
     failure, call = None, Call(0, None, {})
     try:
         call = check()
@@ -36,10 +40,12 @@ def agree(group: dist.ProcessGroup | None, check: Callable[[], Call]) -> Slices:
         failure = error
     facts = {**call.facts, "cu_seqlens": call.bounds}
     digest = int.from_bytes(hashlib.sha256(repr(facts).encode()).digest()[:7], "big")
-    header = torch.tensor([call.length, -1 if failure else digest], device=_control_device(group))
+    header = torch.tensor([call.length, -1 if failure else digest], device=device)
     lengths, digests = all_gather(header, group).T.tolist()
     if set(digests) != {digest}:
-        _explain(group, failure, facts)
+        # A collective of Python objects goes through the current device.
+        with torch.accelerator.device_index(device.index):
+            _explain(group, failure, facts)
     return Slices(group, lengths, call.bounds)
 
 
@@ -76,10 +82,17 @@ def _member_of(group: object) -> dist.ProcessGroup:
     return group
 
 
-def _control_device(group: dist.ProcessGroup) -> str:
-    """The host where the group can use it: reading the handshake from a GPU waits for all its work."""
+def _control_device(group: dist.ProcessGroup, x: object) -> torch.device:
+    """The host where the group can use it, since reading the handshake from a GPU waits for all its work.
+
+    Otherwise x's device: without `torch.cuda.set_device`, every rank's current one is the first GPU.
+    """
     types = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
-    return "cpu" if "cpu" in types else types[0]
+    if "cpu" in types:
+        return torch.device("cpu")
+    if isinstance(x, Tensor) and x.device.type in types:
+        return x.device
+    return group.bound_device_id or torch.device(types[0])
 
 
 def describe(x: Tensor | None, time_axis: int | None = None) -> str | None:

@@ -43,7 +43,7 @@ def linear_attention(
     x = Tokens(q, k, v, None, g, beta)
     operator = Operator(scale, normalize, qk_l2norm, chunk_size, backend)
     slices = agree(
-        group, lambda: _check(x, operator, False, causal, initial_state, output_final_state, cu_seqlens)
+        group, q, lambda: _check(x, operator, False, causal, initial_state, output_final_state, cu_seqlens)
     )
     initial = None if initial_state is None else initial_state.unsqueeze(1)
     o, final = attend(
@@ -74,7 +74,7 @@ def log_linear_attention(
     x = Tokens(q, k, v, level_scales, g, beta)
     operator = Operator(scale, False, qk_l2norm, chunk_size, backend)
     slices = agree(
-        group, lambda: _check(x, operator, True, True, initial_state, output_final_state, cu_seqlens)
+        group, q, lambda: _check(x, operator, True, True, initial_state, output_final_state, cu_seqlens)
     )
     initial, lengths = (
         (None, None) if initial_state is None else (initial_state.buckets, initial_state.lengths)

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-import chunked_attn.nn
+import chunked_attn
 
 OPS = torch.ops.chunked_attn
 SCHEMAS = (Path(__file__).parent / "stored" / "schemas.txt").read_text().splitlines()
@@ -123,6 +124,52 @@ def test_jit_trace(function):
 def test_lazily_negated_view(function):
     x = sample().detach()
     torch.testing.assert_close(function(torch._neg_view(x)), function(-x))
+
+
+@pytest.mark.parametrize("function", [*DIFFERENTIABLE, *STEPS])
+@pytest.mark.parametrize("grad_mode", [True, False])
+def test_forward_mode_is_refused(function, grad_mode):
+    x = sample().detach()
+    refused = partial(pytest.raises, NotImplementedError, match="forward-mode tangent")
+    with torch.set_grad_enabled(grad_mode):
+        with refused():
+            torch.func.jvp(function, (x,), (x,))
+        with refused():
+            torch.func.jacfwd(function)(x)
+        with refused(), forward_ad.dual_level():
+            function(forward_ad.make_dual(x, x))
+
+
+@pytest.mark.parametrize("function", DIFFERENTIABLE)
+def test_forward_mode_through_a_gradient_is_refused(function):
+    x = sample()
+    with forward_ad.dual_level():
+        y = function(x)  # A tangent elsewhere is no reason to refuse.
+        with pytest.raises(NotImplementedError, match="forward-mode tangent"):
+            torch.autograd.grad(y, x, forward_ad.make_dual(torch.ones_like(y), torch.ones_like(y)))
+
+
+@pytest.mark.parametrize("function", DIFFERENTIABLE)
+def test_second_derivative_is_refused(function):
+    x = sample()
+    (dx,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="first derivatives only"):
+        dx.sum().backward()
+
+
+@pytest.mark.parametrize("function", STEPS)
+def test_step_refuses_a_backward_pass(function):
+    y = function(sample())
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        y.sum().backward()
+
+
+def test_backward_notices_a_history_that_a_step_changed(backend, device):
+    x, weight, history = (torch.ones(shape, device=device) for shape in [(1, 1, 4), (4, 3), (1, 2, 4)])
+    y = OPS.conv(x.requires_grad_(), weight, None, history, None, "silu", backend)
+    OPS.conv_step(history, x.detach()[0], weight, None, None, "silu", backend)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
 
 
 def test_ops_stay_opaque_where_the_compiler_skips_their_caller():

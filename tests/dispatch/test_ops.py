@@ -164,12 +164,6 @@ def test_second_derivative_is_refused(backend, device):
         torch.autograd.grad(dq.sum(), k)
 
 
-def test_forward_mode_is_refused():
-    q, k, v = make_call("linear", T=5).values()
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda q: chunked_attn.linear_attention(q, k, v)[0], (q,), (q,))
-
-
 def test_decode_runs_with_grad_enabled_but_refuses_backward():
     call = tokens(make_call("linear", T=1), 0)
     want = decode_step(torch.zeros(1, 1, 16, 16), **call)

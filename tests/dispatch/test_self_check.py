@@ -133,6 +133,22 @@ def test_gpu_older_than_the_kernels_is_refused(monkeypatch):
     assert "8.0 or more, got 7.5" in _dispatch.kernels_problem(torch.device("cuda", 0), torch.float16)
 
 
+def test_amd_gpu_is_refused_for_what_it_is(monkeypatch):
+    monkeypatch.setattr(kernels, "INTERPRETED", False)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 4))
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    problem = _dispatch.kernels_problem(torch.device("cuda", 0), torch.bfloat16)
+    assert problem == "the kernels are for NVIDIA GPUs, and this PyTorch is built for ROCm 7.1"
+
+
+def test_verdict_outlives_the_record_of_recent_calls(monkeypatch, device, probes):
+    monkeypatch.setattr(self_check, "_MAX_RECENT", 2)
+    for length in range(2, 7):
+        attend(make_call("linear", device, T=length, chunk_size=64, scale=1 / length), backend="triton")
+    assert probes == ["forward"]
+    assert len(self_check._recent) <= 2
+
+
 def test_switch(monkeypatch, device, probes):
     monkeypatch.setenv("CHUNKED_ATTN_SELF_CHECK", "0")
     attend(make_call("linear", device, T=5), backend="triton")

@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -23,10 +24,12 @@ from helpers import (
     tolerance,
 )
 from processes_in_group import error_of, own_span, started
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from chunked_attn import FenwickState, distributed, reference
+from chunked_attn.distributed import _agreement
 
 SMALL = {"G": 2, "H": 4, "K": 5, "V": 3, "L": 5, "dtype": torch.float64, "chunk_size": 4}
 PER_RANK = {"o", *(f"d{name}" for name in PER_TOKEN)}
@@ -350,6 +353,38 @@ def test_one_bad_argument_is_an_error_on_every_rank(ranks, changes, message):
     *others, own = ranks.run(3, refused, last_call(), changes)
     assert own.startswith(message)
     assert others == [f"ValueError: rank 2 of the group refused its arguments with {own}"] * 2
+
+
+def tangent_on_the_last_rank(group):
+    call = last_call() | {"group": group}
+    with forward_ad.dual_level(), pytest.raises((NotImplementedError, ValueError)) as caught:
+        if group.rank() == group.size() - 1:
+            call["g"] = forward_ad.make_dual(call["g"], call["g"])
+        attend(call, distributed)
+    return str(caught.value)
+
+
+def test_forward_mode_is_an_error_on_every_rank(ranks):
+    assert all("g has a forward-mode tangent" in error for error in ranks.run(2, tangent_on_the_last_rank))
+
+
+@pytest.mark.parametrize(
+    ("backends", "q_device", "bound", "want"),
+    [
+        ("cuda:nccl", "cuda:3", None, "cuda:3"),
+        ("cpu:gloo,cuda:nccl", "cuda:3", None, "cpu"),
+        ("cuda:nccl", "cpu", torch.device("cuda:2"), "cuda:2"),
+        ("cuda:nccl", "cpu", None, "cuda"),
+    ],
+)
+def test_device_of_the_handshake(monkeypatch, backends, q_device, bound, want):
+    monkeypatch.setattr(_agreement, "_member_of", lambda group: group)
+    monkeypatch.setattr(dist, "get_backend_config", lambda group: backends)
+    monkeypatch.setattr(torch, "tensor", make_header := mock.Mock(side_effect=InterruptedError))
+    q = mock.Mock(torch.Tensor, device=torch.device(q_device))
+    with pytest.raises(InterruptedError):
+        distributed.linear_attention(q, q, q, group=mock.Mock(bound_device_id=bound))
+    assert make_header.call_args.kwargs["device"] == torch.device(want)
 
 
 def refused_alike(group, options):

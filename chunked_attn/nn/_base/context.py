@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from ... import _validation
 from ...distributed._agreement import Call, agree, describe, read_bounds, uncompiled
 from .batch import Batch, Slots, indices
 from .module import settings
@@ -19,15 +20,17 @@ def refuse(**arguments: object) -> None:
 
 
 @uncompiled
-def check_on_all(group: dist.ProcessGroup, check: Callable[[], None], **unsupported: object) -> None:
-    """Raise on every rank if `check` does on one."""
+def check_on_all(
+    group: dist.ProcessGroup, x: Tensor, check: Callable[[], None], **unsupported: object
+) -> None:
+    """Raise on every rank if `check` does on one. `x` is the call's input."""
 
     def checked() -> Call:
         refuse(**unsupported)
         check()
         return Call(0, None, {})
 
-    agree(group, checked)
+    agree(group, x, checked)
 
 
 @uncompiled
@@ -47,6 +50,7 @@ def sliced_batch(
     def checked() -> Call:
         refuse(**unsupported)
         dtype = check()
+        _validation.no_tangents(x=x)
         facts: dict[str, object] = {"the layer": type(layer).__name__, "x": describe(x, time_axis=1)}
         facts["the dtype of activations"] = dtype
         facts.update((name, describe(parameter)) for name, parameter in layer.named_parameters())
@@ -54,7 +58,7 @@ def sliced_batch(
         bounds = None if cu_seqlens is None else indices("cu_seqlens", cu_seqlens, torch.device("cpu"))
         return Call(x.shape[1], read_bounds(bounds, x), facts)
 
-    slices = agree(group, checked)
+    slices = agree(group, x, checked)
     batch = Batch(x, cu_seqlens=slices.local_bounds(x.device))
     batch.slices = slices
     return batch

@@ -95,7 +95,7 @@ class CausalLM(Module):
         if context_group is None:
             self._check_call(input_ids, keep)
         else:
-            context.check_on_all(context_group, lambda: self._check_call(input_ids, keep), **call)
+            context.check_on_all(context_group, input_ids, lambda: self._check_call(input_ids, keep), **call)
         x = self.embedding(input_ids)
         call.update(cu_seqlens=cu_seqlens, context_group=context_group)
         if cache is None:
