@@ -85,3 +85,8 @@ DEFAULT = [
     "layers/norm_heads",
     "layers/norm_wide",
 ]
+
+
+def runs_in_pairs(name: str, target: str) -> bool:
+    """Whether the launch settings count on two 4-warp programs of this case sharing a multiprocessor."""
+    return target == "sm_90" and name in DEFAULT and CASES[name].dtype == torch.bfloat16

@@ -16,7 +16,7 @@ from ..harness.command import run_command
 from ..harness.processes import Lost, run_tasks
 from ..harness.progress import progress, say
 from .binaries import TARGETS, Binary, Source, compile_binary
-from .cases import CASES, DEFAULT
+from .cases import CASES, DEFAULT, runs_in_pairs
 from .dry_run import Pass, dry_run
 from .report import render, summarise
 
@@ -60,7 +60,8 @@ def _audit(arguments: argparse.Namespace, binaries: dict[Source, Binary | str]) 
         while tasks and not all(source in binaries for source in _sources(passes)):
             source, binary = next(compiled)
             binaries[source] = binary.reason if isinstance(binary, Lost) else binary
-        yield {"case": name, "target": target, **summarise(CASES[name], passes, binaries)}
+        summary = summarise(CASES[name], passes, binaries, in_pairs=runs_in_pairs(name, target))
+        yield {"case": name, "target": target, **summary}
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -9,6 +9,8 @@ from .calls import Call
 from .dry_run import Pass
 
 MIB = 2**20
+# An H100's multiprocessor has 228 KiB of shared memory, and keeps 1 KiB of it for each program.
+PAIRED_SHARED_MEMORY = (228 // 2 - 1) * 1024
 HEADER = [
     "pass",
     "kernel",
@@ -23,7 +25,9 @@ HEADER = [
 ]
 
 
-def summarise(call: Call, passes: dict[str, Pass], binaries: dict[Source, Binary | str]) -> dict[str, Any]:
+def summarise(
+    call: Call, passes: dict[str, Pass], binaries: dict[Source, Binary | str], in_pairs: bool
+) -> dict[str, Any]:
     """`binaries` is empty if nothing was compiled."""
     launches, found = [], []
     for pass_name, recorded in passes.items():
@@ -37,6 +41,11 @@ def summarise(call: Call, passes: dict[str, Pass], binaries: dict[Source, Binary
                 else:
                     row["binary"] = asdict(binary)
                     problems += faults(binary, launch.source.target, call.dtype.itemsize == 2)
+                    if in_pairs and binary.warps == 4 and binary.shared_memory > PAIRED_SHARED_MEMORY:
+                        problems.append(
+                            f"needs {binary.shared_memory} bytes of shared memory, "
+                            f"and above {PAIRED_SHARED_MEMORY} a multiprocessor runs one program, not two"
+                        )
             launches.append(row | {"inputs": launch.inputs})
             found += [f"{launch.name} {problem}" for problem in problems]
     totals = {"forward": _total([passes["forward"]])}
