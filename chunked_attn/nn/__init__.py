@@ -4,6 +4,8 @@ from . import _pickles
 from ._base.cache import Cache
 from ._layers.convert import to_log_linear
 from ._layers.deltanet import DeltaNet, GatedDeltaNet, LogLinearGatedDeltaNet
+from ._layers.gla import GatedLinearAttention, LogLinearGatedLinearAttention
+from ._layers.kda import KimiDeltaAttention, LogLinearKimiDeltaAttention
 from ._layers.linear import LinearAttention, LogLinearAttention
 from ._layers.mamba2 import LogLinearMamba2, Mamba2
 from ._layers.multihead import MultiheadAttention
@@ -17,9 +19,13 @@ __all__ = [
     "CausalLMConfig",
     "DeltaNet",
     "GatedDeltaNet",
+    "GatedLinearAttention",
+    "KimiDeltaAttention",
     "LinearAttention",
     "LogLinearAttention",
     "LogLinearGatedDeltaNet",
+    "LogLinearGatedLinearAttention",
+    "LogLinearKimiDeltaAttention",
     "LogLinearMamba2",
     "Mamba2",
     "MultiheadAttention",

@@ -21,6 +21,7 @@ RECURRENT = {
     "DeltaNet": {"allow_neg_eigval": True, "conv_size": 1},
     "GatedDeltaNet": {"num_v_heads": 4, "conv_bias": True},
     "LogLinearGatedDeltaNet": {"level_bias": True, **LEVELS},
+    "GatedLinearAttention": {"num_kv_heads": 1},
 }
 
 

@@ -15,8 +15,16 @@ OPTIONS = {
     "DeltaNet": {"chunk_size": 4, "allow_neg_eigval": True},
     "GatedDeltaNet": {"chunk_size": 4, "num_v_heads": 4, "conv_bias": True},
     "LogLinearGatedDeltaNet": {"chunk_size": 4, "num_levels": 4, "level_bias": True},
+    "GatedLinearAttention": {
+        "chunk_size": 4,
+        "num_kv_heads": 1,
+        "gate_low_rank_dim": 3,
+        "use_short_conv": True,
+    },
+    "LogLinearKimiDeltaAttention": {"chunk_size": 4, "num_levels": 4, "num_v_heads": 4, "expand_v": 0.5},
     "SoftmaxAttention": {"num_kv_heads": 1, "bias": True, "use_short_conv": True},
 }
+CHANNEL_GATED = ("GatedLinearAttention", "LogLinearKimiDeltaAttention")
 every_layer = pytest.mark.parametrize("kind", OPTIONS)
 
 

@@ -61,6 +61,10 @@ def plain_norm(x, weight, z=None, eps=1e-5, group_size=None, norm_before_gate=Tr
     return y * gate if norm_before_gate else y
 
 
+def unit(x):
+    return x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt()
+
+
 def plain_delta_rule(q, k, v, beta, g=None, **options):
     from fla.ops.gated_delta_rule.naive import naive_recurrent_gated_delta_rule
 
@@ -69,10 +73,27 @@ def plain_delta_rule(q, k, v, beta, g=None, **options):
     if options.get("use_beta_sigmoid_in_kernel"):
         beta = beta.sigmoid() * (2 if options["allow_neg_eigval"] else 1)
     if options["use_qk_l2norm_in_kernel"]:
-        q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+        q, k = unit(q), unit(k)
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
     g = torch.zeros_like(beta) if g is None else g
     return naive_recurrent_gated_delta_rule(q=q, k=k, v=v, beta=beta, g=g)
+
+
+def plain_gla(q, k, v, gk, **_):
+    from fla.ops.gla.naive import naive_recurrent_gla
+
+    return naive_recurrent_gla(q, k, v, gk)
+
+
+def plain_kda(q, k, v, g, beta, A_log, dt_bias, lower_bound, allow_neg_eigval, **_):
+    from fla.ops.kda.gate import naive_kda_gate, naive_kda_lowerbound_gate
+    from fla.ops.kda.naive import naive_recurrent_kda
+
+    if lower_bound is None:
+        g = naive_kda_gate(g, A_log, dt_bias)
+    else:
+        g = naive_kda_lowerbound_gate(g, A_log, dt_bias, lower_bound)
+    return naive_recurrent_kda(unit(q), unit(k), v, g, beta.sigmoid() * (2 if allow_neg_eigval else 1))
 
 
 def plain_log_linear(q, k, v, g, level_scales, scale, **_):
@@ -84,14 +105,17 @@ def plain_log_linear(q, k, v, g, level_scales, scale, **_):
 
 @pytest.fixture
 def fla(monkeypatch):
-    """The three layer classes, with every kernel replaced."""
-    delta, gated, mamba = (
+    """The layer classes, with every kernel replaced."""
+    delta, gated, mamba, gla, kda = (
         pytest.importorskip(f"fla.layers.{name}")
-        for name in ("delta_net", "gated_deltanet", "log_linear_mamba2")
+        for name in ("delta_net", "gated_deltanet", "log_linear_mamba2", "gla", "kda")
     )
     for owner, names, plain in (
         (delta, ["chunk_delta_rule", "fused_recurrent_delta_rule"], plain_delta_rule),
         (gated, ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"], plain_delta_rule),
+        (gla, ["fused_recurrent_gla"], plain_gla),
+        (gla, ["ACT2FN"], {"sigmoid": torch.sigmoid, "swish": F.silu, "relu": F.relu}),
+        (kda, ["chunk_kda"], plain_kda),
         (gated, ["causal_conv1d"], plain_conv),
         (mamba, ["chunk_log_linear_attn"], plain_log_linear),
         (
@@ -114,7 +138,11 @@ def fla(monkeypatch):
         for name in names:
             monkeypatch.setattr(owner, name, plain)
     return SimpleNamespace(
-        DeltaNet=delta.DeltaNet, GatedDeltaNet=gated.GatedDeltaNet, LogLinearMamba2=mamba.LogLinearMamba2
+        DeltaNet=delta.DeltaNet,
+        GatedDeltaNet=gated.GatedDeltaNet,
+        LogLinearMamba2=mamba.LogLinearMamba2,
+        GatedLinearAttention=gla.GatedLinearAttention,
+        KimiDeltaAttention=kda.KimiDeltaAttention,
     )
 
 
@@ -131,11 +159,24 @@ def fla(monkeypatch):
             {"head_dim": 6, "conv_bias": True, "conv_size": 3, "output_gate_activation": "sigmoid"},
         ),
         ("GatedDeltaNet", {"head_dim": 6, "use_gate": False, "use_short_conv": False, "norm_eps": 1e-2}),
+        ("GatedLinearAttention", {}),
+        ("GatedLinearAttention", {"num_kv_heads": 1, "use_short_conv": True, "expand_k": 1, "expand_v": 1.5}),
+        ("GatedLinearAttention", {"gate_fn": "sigmoid", "gate_logit_normalizer": 2, "clamp_min": -0.3}),
+        ("GatedLinearAttention", {"use_output_gate": False, "gate_low_rank_dim": 3}),
+        ("GatedLinearAttention", {"fuse_norm": False}),
+        ("KimiDeltaAttention", {"head_dim": 6}),
+        ("KimiDeltaAttention", {"head_dim": 6, "expand_v": 1.5, "num_v_heads": 4, "allow_neg_eigval": True}),
+        ("KimiDeltaAttention", {"head_dim": 6, "lower_bound": -5.0, "use_short_conv": False}),
     ],
 )
-def test_delta_layers_follow_fla(kind, options, fla):
+def test_projected_layers_follow_fla(kind, options, fla):
     theirs = getattr(fla, kind)(hidden_size=16, num_heads=2, **options)
     assert_follows(getattr(nn, kind)(16, 2, **options), theirs, lambda x: theirs(x)[0])
+
+
+def test_gla_takes_flas_feature_map_as_a_callable(fla):
+    theirs = fla.GatedLinearAttention(hidden_size=16, num_heads=2, feature_map="relu")
+    assert_follows(nn.GatedLinearAttention(16, 2, feature_map=F.relu), theirs, lambda x: theirs(x)[0])
 
 
 @pytest.mark.parametrize("options", [{}, {"n_groups": 2}, {"n_groups": 4, "norm_before_gate": True}])

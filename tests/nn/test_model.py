@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import assert_close
-from layer_cases import OPTIONS, assert_same, every_layer, make_model
+from layer_cases import CHANNEL_GATED, OPTIONS, assert_same, every_layer, make_model
 
 from chunked_attn import nn
 from chunked_attn.nn._lm.sampling import Sampler
@@ -53,7 +53,9 @@ def test_a_tiny_model_learns_to_copy(kind, device):
     assert (model.generate(ids[:, :-3], 3) == ids).all(1).float().mean() >= 0.9  # 1/64 by chance
 
 
-@pytest.mark.parametrize("kind", [kind for kind in OPTIONS if kind != "SoftmaxAttention"])
+@pytest.mark.parametrize(
+    "kind", [kind for kind in OPTIONS if kind not in ("SoftmaxAttention", *CHANNEL_GATED)]
+)
 def test_the_kernels_train_and_decode_as_the_pytorch_path_does(kind, device):
     pytest.importorskip("triton")
     ids, mask = tokens(2, 70, device=device), torch.arange(70) >= torch.tensor([[0], [61]])

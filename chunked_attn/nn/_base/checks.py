@@ -22,6 +22,14 @@ def whole(formula: str, value: float) -> int:
     return round(value)
 
 
+def expanded_head(
+    hidden_size: int, num_heads: int, head_dim: int | None, expand_k: float, expand_v: float
+) -> tuple[int, int]:
+    """K and V, as multiples of `head_dim` or of its default."""
+    name, base = ("head_dim", head_dim) if head_dim else ("hidden_size / num_heads", hidden_size / num_heads)
+    return whole(f"{name} * expand_k", base * expand_k), whole(f"{name} * expand_v", base * expand_v)
+
+
 def one_of(name: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")

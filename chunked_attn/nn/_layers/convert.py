@@ -6,6 +6,8 @@ import torch
 from torch import nn
 
 from .deltanet import DeltaNet, GatedDeltaNet, LogLinearGatedDeltaNet
+from .gla import GatedLinearAttention, LogLinearGatedLinearAttention
+from .kda import KimiDeltaAttention, LogLinearKimiDeltaAttention
 from .linear import LinearAttention, LogLinearAttention
 from .mamba2 import LogLinearMamba2, Mamba2
 from .recurrent import Recurrent
@@ -15,6 +17,8 @@ _TWINS: dict[type, type[Recurrent]] = {
     Mamba2: LogLinearMamba2,
     DeltaNet: LogLinearGatedDeltaNet,
     GatedDeltaNet: LogLinearGatedDeltaNet,
+    GatedLinearAttention: LogLinearGatedLinearAttention,
+    KimiDeltaAttention: LogLinearKimiDeltaAttention,
 }
 
 

@@ -119,11 +119,7 @@ class DeltaNet(GatedDeltaNet):
         **options: Any,
     ) -> None:
         checks.positive(hidden_size=hidden_size, num_heads=num_heads, head_dim=head_dim)
-        name, base = (
-            ("head_dim", head_dim) if head_dim else ("hidden_size / num_heads", hidden_size / num_heads)
-        )
-        K = checks.whole(f"{name} * expand_k", base * expand_k)
-        V = checks.whole(f"{name} * expand_v", base * expand_v)
+        K, V = checks.expanded_head(hidden_size, num_heads, head_dim, expand_k, expand_v)
         super().__init__(
             hidden_size, num_heads, K, expand_v=V / K, use_decay=False, use_gate=use_gate, **options
         )

@@ -16,12 +16,15 @@ from .recurrent import Recurrent
 class Projected(Recurrent):
     """q, k, v ← projection, short convolution;  y ← operator, norm per head, gate, projection."""
 
+    _norm_name = "o_norm"  # in the state_dict
+
     def _build(
         self,
         head_k_dim: int,
         head_v_dim: int,
         num_v_heads: int | None,
         *,
+        heads_per_kv: int = 1,
         bias: bool = False,
         conv_size: int | None,
         conv_bias: bool,
@@ -41,13 +44,15 @@ class Projected(Recurrent):
             return None if conv_size is None else ShortConvolution(channels, conv_size, conv_bias, **factory)
 
         self.q_proj = nn.Linear(self.hidden_size, keys, bias, **factory)
-        self.k_proj = nn.Linear(self.hidden_size, keys, bias, **factory)
-        self.v_proj = nn.Linear(self.hidden_size, values, bias, **factory)
-        self.q_conv1d, self.k_conv1d, self.v_conv1d = conv(keys), conv(keys), conv(values)
+        self.k_proj = nn.Linear(self.hidden_size, keys // heads_per_kv, bias, **factory)
+        self.v_proj = nn.Linear(self.hidden_size, values // heads_per_kv, bias, **factory)
+        self.q_conv1d = conv(keys)
+        self.k_conv1d, self.v_conv1d = conv(keys // heads_per_kv), conv(values // heads_per_kv)
+        self.g_proj: nn.Module | None
         self.g_proj = nn.Linear(self.hidden_size, values, bias, **factory) if use_gate else None
         self.l_proj: nn.Linear | None = None
         norm = (head_v_dim, head_v_dim, norm_eps, gate_activation)
-        self.o_norm = GatedNorm(*norm, **factory) if use_norm else None
+        setattr(self, self._norm_name, GatedNorm(*norm, **factory) if use_norm else None)
         self.o_proj = nn.Linear(values, self.hidden_size, bias, **factory)
 
     def _add_level_projection(self, features: int) -> list[Tensor]:
@@ -65,8 +70,8 @@ class Projected(Recurrent):
 
     def _output(self, o: Tensor, x: Tensor) -> Tensor:
         o, gate = o.flatten(2), None if self.g_proj is None else self.g_proj(x)
-        if self.o_norm is not None:
-            o = self.o_norm(o, gate, self.backend)
+        if (norm := getattr(self, self._norm_name)) is not None:
+            o = norm(o, gate, self.backend)
         elif gate is not None:
             o = o * F.silu(gate)
         return self.o_proj(o)

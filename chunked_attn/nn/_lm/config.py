@@ -7,6 +7,8 @@ from typing import Any
 from .._base import checks
 from .._base.layer import Layer
 from .._layers.deltanet import DeltaNet, GatedDeltaNet, LogLinearGatedDeltaNet
+from .._layers.gla import GatedLinearAttention, LogLinearGatedLinearAttention
+from .._layers.kda import KimiDeltaAttention, LogLinearKimiDeltaAttention
 from .._layers.linear import LinearAttention, LogLinearAttention
 from .._layers.mamba2 import LogLinearMamba2, Mamba2
 from .._layers.softmax import SoftmaxAttention
@@ -21,6 +23,10 @@ LAYERS: dict[str, type[Layer]] = {
         DeltaNet,
         GatedDeltaNet,
         LogLinearGatedDeltaNet,
+        GatedLinearAttention,
+        LogLinearGatedLinearAttention,
+        KimiDeltaAttention,
+        LogLinearKimiDeltaAttention,
         SoftmaxAttention,
     )
 }
