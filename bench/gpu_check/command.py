@@ -101,6 +101,7 @@ def _prepare_environment(links: Path, rehearsal: bool) -> None:
     sys.path.append(str(TEST_SUPPORT))
     os.environ["TRITON_INTERPRET"] = "1" if rehearsal else "0"
     os.environ["CHUNKED_ATTN_SELF_CHECK"] = "0"  # it would stop a wrong kernel before its error is measured
+    os.environ["HF_HUB_OFFLINE"] = "1"  # the test on a pretrained model runs only if that is on the disk
     os.environ.setdefault("OMP_NUM_THREADS", "2")
     # CUDA does not survive a fork, so only a rehearsal may save time by importing once for all.
     multiprocessing.set_forkserver_preload([__name__, "torch._dynamo"] if rehearsal else [])

@@ -27,6 +27,7 @@ from .measure import rows_of
 from .sets import SETS, Cases
 
 MINUTES = {"quick": 7.5, "sweep": 9.5}
+WITHOUT_GPU = ("cpu", "host")
 COMPILING = 0.45  # the most that compiling ahead may take of the time limit
 
 
@@ -36,7 +37,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--set",
         choices=SETS,
-        help="default: quick on a GPU, else cpu; sweep tries the kernels' launch settings",
+        help="default: quick on a GPU, else cpu; host times the launch path without one; "
+        "sweep tries the kernels' launch settings",
     )
     add("--only", nargs="+", default=["*"], metavar="NAME", help="names of cases, or patterns")
     add("--list", action="store_true", help="name the chosen cases, and stop")
@@ -119,6 +121,9 @@ def _run(arguments: argparse.Namespace) -> int:
         print("\n".join(_choose(arguments.set, arguments)))
         return 0
 
+    if rehearsal and arguments.set == "host":
+        raise Refused("the set host needs no GPU, so it has no rehearsal")
+
     os.environ["TRITON_INTERPRET"] = "1" if rehearsal else "0"
     os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(arguments.threads)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that counts CPU memory logs each use
@@ -126,11 +131,11 @@ def _run(arguments: argparse.Namespace) -> int:
         os.environ["CHUNKED_ATTN_SELF_CHECK"] = "0"  # one candidate's verdict would stand for all
     # CUDA does not survive a fork, but a rehearsal saves the imports.
     method = "fork" if rehearsal else "spawn"
-    machine = run_task(partial(worker.machine, rehearsal or arguments.set == "cpu", rehearsal), method)
+    machine = run_task(partial(worker.machine, rehearsal or arguments.set in WITHOUT_GPU, rehearsal), method)
     if isinstance(machine, Lost):
         sys.exit(f"Nothing was measured: while probing the device, {machine.reason}")
     name = arguments.set or ("quick" if machine["gpu"] or rehearsal else "cpu")
-    if name != "cpu" and not machine["gpu"] and not rehearsal:
+    if name not in WITHOUT_GPU and not machine["gpu"] and not rehearsal:
         raise Refused(f"the set {name} needs a CUDA device, and torch sees none; --rehearse runs without one")
     cases = _choose(name, arguments)
     if arguments.list:

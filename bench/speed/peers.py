@@ -21,13 +21,15 @@ def _load(path: str) -> Any:
         raise Missing(str(error)) from error
 
 
-def _fla(path: str, device: torch.device) -> Any:
-    if device.type != "cuda":
+def _fla(path: str, device: torch.device, stand_in: bool = False) -> Any:
+    if device.type != "cuda" and not stand_in:
         raise Missing("its kernels need a GPU")
     return _load(f"fla.{path}")
 
 
-def fla_operator(x: Tensors, normalize: bool, retention: bool) -> Callable[[], Tensor]:
+def fla_operator(
+    x: Tensors, normalize: bool, retention: bool, stand_in: bool = False
+) -> Callable[[], Tensor]:
     # The scale is always passed: the log-linear operator defaults to 1.
     arguments: dict[str, Any] = {**x, "scale": x["q"].shape[-1] ** -0.5}
     if "level_scales" in x:
@@ -43,16 +45,16 @@ def fla_operator(x: Tensors, normalize: bool, retention: bool) -> Callable[[], T
         name = "simple_gla"
     else:
         name, arguments["normalize"] = "linear_attn", normalize
-    operator = _fla(f"ops.{name}.chunk_{name}", x["q"].device)
+    operator = _fla(f"ops.{name}.chunk_{name}", x["q"].device, stand_in)
     return lambda: operator(**arguments)[0]
 
 
-def fla_step(x: Tensors) -> Callable[[Tensor], Tensor]:
+def fla_step(x: Tensors, stand_in: bool = False) -> Callable[[Tensor], Tensor]:
     """From a state to the output of the token `x`. It writes a new state where we update the old one."""
     if "level_scales" in x:
         raise Missing("it has no log-linear decoding kernel")
     name = "gated_delta_rule" if "beta" in x else "simple_gla"
-    operator = _fla(f"ops.{name}.fused_recurrent_{name}", x["q"].device)
+    operator = _fla(f"ops.{name}.fused_recurrent_{name}", x["q"].device, stand_in)
     token = {name: value.unsqueeze(1) for name, value in x.items()}
     return lambda state: operator(**token, initial_state=state, output_final_state=True)[0].squeeze(1)
 

@@ -23,6 +23,7 @@ def _cells(row: Row) -> list[str]:
     notes = [
         f"{row['tokens_per_second']:,.0f} tokens/s" if "tokens_per_second" in row else "",
         f"{row['product_share']:.0%} in products" if "product_share" in row else "",
+        f"launches: {row['launches']}" if "launches" in row else "",
         row.get("reason", ""),
         f"not captured: {graph['reason']}" if "reason" in graph else "",
     ]

@@ -6,9 +6,11 @@ from functools import partial
 import torch
 
 from ..harness.shapes import LONG, PAPER, SERVING, SQUARE, Shape
+from ..harness.variant import Gate, Variant, variant_names
 from . import sweep
 from .case import Case
 from .decoding import Decoding
+from .host import Host
 from .modules import Layer, Model
 from .operators import Operator
 
@@ -139,4 +141,13 @@ def candidates() -> Cases:
     }
 
 
-SETS = {"quick": quick, "full": full, "cpu": cpu, "sweep": candidates}
+def host() -> Cases:
+    cases: Cases = {}
+    for name in variant_names(Gate.NONE, Gate.HEAD):
+        contenders = ("triton", "flat", "fla") if Variant.named(name).levels else ("triton", "fla")
+        cases[f"sequence/{name}"] = Host(name, contenders=contenders)
+        cases[f"decode/{name}"] = Host(name, contenders=contenders, modes=("decode",))
+    return cases
+
+
+SETS = {"quick": quick, "full": full, "cpu": cpu, "host": host, "sweep": candidates}

@@ -5,5 +5,6 @@ uninitialised memory. The patches cannot be undone, so give them a process of th
 """
 
 from .driver import STREAM, Launch, install, launches
+from .peer import admit_fla
 
-__all__ = ["STREAM", "Launch", "install", "launches"]
+__all__ = ["STREAM", "Launch", "admit_fla", "install", "launches"]

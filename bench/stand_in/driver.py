@@ -14,7 +14,7 @@ from unittest import mock
 import triton
 from triton.backends.nvidia import driver as nvidia
 
-from chunked_attn._dispatch import machine
+from chunked_attn._dispatch import machine, self_check
 
 STREAM = 0x57EA  # the handle of the current stream: not 0, so that a launch on the default stream shows
 
@@ -84,6 +84,8 @@ def install() -> None:
     triton.runtime.driver.set_active(driver)
 
     mock.patch.object(machine, "kernels_problem", lambda device, dtype: None).start()
+    # Each call looks up the self-check's verdict, as on a GPU. There are no results for it to compare.
+    mock.patch.multiple(self_check, applies=lambda x: True, _compare=lambda *call: None).start()
 
 
 @contextmanager
