@@ -34,7 +34,7 @@ def _sequence(x: Tensors, contender: str, mode: str) -> Callable[[], Tensors]:
 def _step(x: Tensors, contender: str) -> Callable[[], Tensors]:
     B, _, _, H, K, V, L = SHAPE
     token: Any = {name: value[:, 0] for name, value in x.items()}
-    state = FenwickState.zeros(B, L, H, K, V) if "level_scales" in x else torch.zeros(B, H, K, V)
+    state: Any = FenwickState.zeros(B, L, H, K, V) if "level_scales" in x else torch.zeros(B, H, K, V)
 
     def ours(state: Any) -> Tensor:
         return decode_step(state, **token, backend="triton")
