@@ -91,7 +91,7 @@ def test_inductor_decodes_in_place(variant, backend, device):
     for _ in range(2):
         assert_same(compiled(state, **call, backend=backend), decode_step(twin, **call, backend=backend))
     assert_same(values_of(state), values_of(twin))
-    if "log" in variant:
+    if "level_scales" in call:
         assert state.lengths.tolist() == [6, 6]
 
 

@@ -28,6 +28,7 @@ from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+from bench.harness.variant import Variant
 from chunked_attn import FenwickState, distributed, reference
 from chunked_attn.distributed import _agreement
 
@@ -266,8 +267,8 @@ def recorded(group, call, lengths):
 @pytest.mark.parametrize("variant", GATED)
 def test_bytes_exchanged_do_not_grow_with_the_slice(ranks, variant, size):
     B, H, K, V, L = 2, 3, 8, 4, 6
-    written = (L if "log" in variant else 1) * K * V
-    transition = 0 if size == 2 else K * K if "delta" in variant else 1
+    written = (L if Variant.named(variant).levels else 1) * K * V
+    transition = 0 if size == 2 else K * K if Variant.named(variant).delta else 1
     summary = 4 * B * H * (written + transition)
     for T in (1, 30, 1000):
         call = make_call(variant, B=B, T=T * size, H=H, K=K, V=V, L=L)

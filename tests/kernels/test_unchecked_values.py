@@ -37,7 +37,7 @@ def both_passes(variant, bounds, lengths=None, tokens=T, **options):
     if initial is not None:
         initial = initial.view(rows, -1, 1, 4, 4)
         dfinal = torch.ones_like(initial)
-    seen = torch.tensor(lengths) if lengths and "log" in variant else None
+    seen = torch.tensor(lengths) if lengths and "level_scales" in call else None
     inputs = (*map(call.get, PER_TOKEN), initial, seen, torch.tensor(bounds))
     options = OPTIONS | {"causal": True, "chunk_size": 64} | options
     with segments_of(2, "triton"):
@@ -82,7 +82,7 @@ def decode(variant, lengths, slots):
     """The state before and after a step, and the step's output."""
     call = make_call(variant, B=len(lengths), T=1, seen=0, K=4, V=4, L=5)
     state = values_of(call["initial_state"]).view(len(lengths), -1, 1, 4, 4)
-    before, seen = state.clone(), torch.tensor(lengths) if "log" in variant else None
+    before, seen = state.clone(), torch.tensor(lengths) if "level_scales" in call else None
     tokens = map(step_arguments(call, 0).get, PER_TOKEN)
     return before, state, kernels.decode(state, seen, *tokens, torch.tensor(slots), **OPTIONS)
 

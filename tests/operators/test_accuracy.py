@@ -4,6 +4,8 @@ import pytest
 import torch
 from helpers import CORNERS, DTYPES, GATED, VARIANTS, check, make_call, values_of
 
+from bench.harness.variant import Variant
+
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -14,7 +16,7 @@ def test_every_variant(variant, dtype, backend, device):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_chunk_128_with_states(variant, backend, device):
-    dtype = torch.bfloat16 if "gated" in variant else torch.float32
+    dtype = torch.bfloat16 if Variant.named(variant).gated else torch.float32
     check(make_call(variant, device, T=270, L=10, seen=100, dtype=dtype), backend, chunk_size=128)
 
 

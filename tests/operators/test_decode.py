@@ -119,7 +119,7 @@ def test_slots_step_their_rows_and_leave_the_others(variant, backend, device):
     call = make_call(variant, device, B=5, T=2, L=5)
     active, used, idle = [1, 2, 4], [4, 0, 3], [1, 2]
     call["v"][[0, 3]] = torch.nan
-    dtype = torch.int32 if "gated" in variant else torch.int64
+    dtype = torch.int32 if "g" in call else torch.int64
     got = decode_all(
         pool, call, slots=torch.tensor([-1, 4, 0, -1, 3], dtype=dtype, device=device), backend=backend
     )

@@ -86,7 +86,7 @@ def test_expanded_inputs_and_output_gradients(variant, backend, device):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_packed_sequences(variant, backend, device):
     call = make_call(variant, device, packed=[0, 150, 1, 0, 0, 64, 17, 0])
-    if "gated" not in variant:
+    if "g" not in call:
         call["cu_seqlens"] = call["cu_seqlens"].long()
     check(call, backend, segment=2, chunk_size=64)
 

@@ -5,6 +5,8 @@ import torch
 from checkout import ROOT
 from helpers import GATED, check, make_call
 
+from bench.harness.variant import Variant
+
 pytest.importorskip("triton")
 transformers = pytest.importorskip("transformers")
 
@@ -38,6 +40,6 @@ def activations():
 @pytest.mark.parametrize("variant", GATED)
 def test_within_the_documented_limits(variant, activations, device):
     # The model has no gates or level scales, so those are random.
-    call = make_call(variant, device, T=TOKENS, G=3, H=3, K=64, V=64, qk_l2norm="delta" in variant)
+    call = make_call(variant, device, T=TOKENS, G=3, H=3, K=64, V=64, qk_l2norm=Variant.named(variant).delta)
     call |= {name: x.to(device) for name, x in activations.items()}
     check(call, "triton", chunk_size=64, segment=2)

@@ -60,12 +60,14 @@ def test_matrix_is_the_formula(variant):
         row = call["q"][0, t, h * 2 // heads] * 5**-0.5
         for s in range(t, -1, -1):
             key = call["k"][0, s, h * 2 // heads]
-            weight = call["level_scales"][0, t, h, min((t ^ s).bit_length(), 3)] if "log" in variant else 1
-            beta = call["beta"][0, s, h] if "delta" in variant else None
+            weight = (
+                call["level_scales"][0, t, h, min((t ^ s).bit_length(), 3)] if "level_scales" in call else 1
+            )
+            beta = call["beta"][0, s, h] if "beta" in call else None
             want[0, h, t, s] = weight * (row @ key) * (1 if beta is None else beta)
             if beta is not None:
                 row = row - beta * (row @ key) * key
-            if "gated" in variant:
+            if "g" in call:
                 row = row * call["g"][0, s, h].exp()
     assert_close(reference.attention_matrix(**call), want, 1e-13)
     o, _ = attend(call | {"v": v}, reference)
