@@ -1,11 +1,14 @@
 """What the adapters share: other libraries' conventions for states, and calling a layer in their blocks."""
 
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import _validation
+from .._dtypes import autocast_enabled
 from ..functional import decode_step, linear_attention
 from ..nn import Cache
 from ..nn._base.layer import Layer
@@ -14,10 +17,24 @@ NO_STATE = (
     "this cache cannot be continued: the call that filled it recorded gradients, so the chunked-attn layers "
     "kept no state. Run that call under torch.no_grad() or torch.inference_mode()"
 )
+FAILED = (
+    "this cache cannot be continued: an earlier call failed after it had begun to advance it. Start again "
+    "from a new cache"
+)
 
 
 def records_gradients(*tensors: Tensor | None) -> bool:
     return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype to which the operators cast x, or None outside autocast."""
+    return torch.get_autocast_dtype(x.device.type) if autocast_enabled(x.device.type) else None
+
+
+def one_row(x: Tensor) -> Tensor:
+    """x [B,T,…] as [1,B·T,…], for boundaries that count through all rows."""
+    return x.flatten(0, 1)[None]
 
 
 def attend(
@@ -51,10 +68,27 @@ def attend(
     return linear_attention(q, k, v, g=g, beta=beta, cu_seqlens=cu_seqlens, chunk_size=chunk_size, **options)
 
 
-def checked_layer(name: str, layer: object) -> Layer:
+def checked_layer(name: str, layer: object, *, causal: bool = True) -> Layer:
+    """`layer`, if it can go into a host whose attention is `causal`, or is not."""
     if not isinstance(layer, Layer):
         raise TypeError(f"{name} must be a layer of chunked_attn.nn, got {type(layer).__name__}")
+    if causal and not getattr(layer, "causal", True):
+        raise ValueError(
+            f"{name} has causal=False, and would show a causal model the tokens that it predicts"
+        )
     return layer
+
+
+@contextlib.contextmanager
+def on_failure(mark: Callable[[], object]) -> Iterator[None]:
+    """Call `mark` if the layer that runs within may have left its cache half advanced."""
+    try:
+        yield
+    except (TypeError, ValueError):
+        raise  # a layer refuses bad input before it writes
+    except BaseException:
+        mark()
+        raise
 
 
 def fresh_cache(layer: nn.Module, x: Tensor) -> Cache | None:
@@ -67,4 +101,4 @@ def fresh_cache(layer: nn.Module, x: Tensor) -> Cache | None:
 
 def mix_packed(layer: nn.Module, x: Tensor, cu_seqlens: Tensor) -> Tensor:
     """A layer on documents whose boundaries count through all rows of x."""
-    return layer(x.flatten(0, 1)[None], cu_seqlens=cu_seqlens).view_as(x)
+    return layer(one_row(x), cu_seqlens=cu_seqlens).view_as(x)

@@ -2,14 +2,18 @@
 
 import copy
 import importlib
+import re
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from helpers import assert_close
 from tiny_models import (
+    CONFIGS,
     FAMILIES,
     LENGTHS,
+    MAMBAS,
     MARKS,
     PATCHABLE,
     build,
@@ -26,7 +30,9 @@ from tiny_models import (
 )
 
 from bench.patched.measure import stock
-from chunked_attn.integrations.transformers import patch, unpatch
+from chunked_attn.integrations.transformers import _models, patch, unpatch
+
+CLASSES = ("Model", "LM", "Mixer", "MambaLayer", "GatedDeltaNet")
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +57,7 @@ def assert_same_gradients(got, want):
 
 def snapshot():
     modules = [importlib.import_module(f"transformers.models.{name}.modeling_{name}") for name in PATCHABLE]
-    owners = modules + [x for m in modules for key, x in vars(m).items() if key.endswith(("Model", "LM"))]
+    owners = modules + [x for m in modules for key, x in vars(m).items() if key.endswith(CLASSES)]
     return {(owner, key): x for owner in owners for key, x in vars(owner).items() if callable(x)}
 
 
@@ -93,6 +99,14 @@ def test_beams_and_static_caches_match_stock(name, options):
     assert_close(got[1], want[1], 1e-5)
 
 
+@pytest.mark.skipif(not hasattr(transformers.Cache, "get_recurrent_states_to_keep"), reason="needs rollback")
+@pytest.mark.parametrize("name", FAMILIES)
+def test_assisted_decoding_matches_plain_decoding(name):
+    model, inputs = build(name), {"input_ids": random_tokens(1, 5).repeat(1, 3)[:, :-2]}
+    patch(name)
+    assert_close(generate(model, inputs, prompt_lookup_num_tokens=2)[1], generate(model, inputs)[1], 1e-5)
+
+
 @pytest.mark.parametrize("name", ["qwen3_5", "bamba"])
 def test_both_back_ends_serve_a_model(name, backend, device):
     def use(model):
@@ -113,7 +127,10 @@ def test_a_cache_continues_by_any_number_of_tokens(name, recording):
     def in_pieces(model):
         cache = transformers.DynamicCache(config=model.config)
         with torch.set_grad_enabled(recording):
-            logits = [model(piece, past_key_values=cache).logits for piece in tokens.split([2, 1, 8, 1], 1)]
+            logits = [
+                model(tokens[:, t], position_ids=t[None], past_key_values=cache).logits
+                for t in torch.arange(12).split([2, 1, 8, 1])
+            ]
         return torch.cat(logits, 1), cache.layers[0].conv_states[0], cache.layers[0].recurrent_states[0]
 
     for got, want in zip(*both(model, name, in_pieces), strict=True):
@@ -150,7 +167,8 @@ def test_packed_documents_do_not_leak(name):
     with stock(model):
         want = logits_alone(model)
     patch(name)
-    for marks in MARKS:
+    # A finished mask has no sliding window.
+    for marks in MARKS[:-1] if "sliding_attention" in model.config.layer_types else MARKS:
         for use_cache in (None, True, False):
             with torch.no_grad():
                 got = model(**packed(marks), use_cache=use_cache).logits
@@ -248,6 +266,8 @@ def test_ngram_embeddings_match_stock_and_refuse_packing():
     assert_close(got[1], want[1], 1e-5)
     with pytest.raises(ValueError, match="ple_layer_ids"):
         model(**collate())
+    with pytest.warns(UserWarning, match="pad on the left"):
+        model(**{key: x.flip(1) for key, x in left_padded().items()})
 
 
 def test_a_patched_model_compiles_into_one_graph():
@@ -263,12 +283,35 @@ def test_unpatch_restores_everything():
     before = snapshot()
     assert patch() == patch() == PATCHABLE
     changed = {key for key, value in snapshot().items() if before.get(key) is not value}
-    assert len(changed) == 5 * (4 + 2) + 6 * (5 + 2) + 2
+    # Four functions and two methods of two classes; Mamba-2 has a fifth function, and `mamba2` a third class.
+    assert len(changed) == 8 * len(PATCHABLE) + len(MAMBAS) + 2
     unpatch()
     assert snapshot() == before
 
 
-@pytest.mark.parametrize("hook", ["mamba2_chunk_scan", "Zamba2Model"])
+def test_every_architecture_with_a_hook_is_covered_or_listed_as_unsupported():
+    hooks = {function for model in _models.MODELS.values() for function in model.functions}
+    definition = re.compile(rf"\ndef ({'|'.join(hooks)})\(".encode())
+    paths = Path(transformers.__file__).parent.glob("models/*/modeling_*.py")
+    found = {path.parent.name for path in paths if definition.search(path.read_bytes())}
+    assert found - _models.UNSUPPORTED.keys() == set(PATCHABLE)
+
+
+def test_an_architecture_newer_than_the_table_is_named(monkeypatch):
+    monkeypatch.delitem(_models.MODELS, "olmo_hybrid")
+    with pytest.warns(UserWarning, match="does not know olmo_hybrid of"):
+        assert "olmo_hybrid" not in patch()
+
+
+def test_models_are_named_by_their_model_type():
+    types = [getattr(transformers, CONFIGS[name][0]).model_type for name in PATCHABLE]
+    assert "qwen3_5_text" in types
+    assert patch([*types, "qwen3_5"]) == PATCHABLE
+    with pytest.raises(ValueError, match="'jamba': Mamba-1 has"):
+        patch("jamba")
+
+
+@pytest.mark.parametrize("hook", ["mamba2_chunk_scan", "Zamba2Model", "Zamba2MambaMixer"])
 def test_a_missing_hook_changes_nothing(hook, monkeypatch):
     monkeypatch.delattr(f"transformers.models.zamba2.modeling_zamba2.{hook}")
     before = snapshot()

@@ -1,5 +1,8 @@
 """A tiny random model of each architecture that can be patched, and packed batches to feed it."""
 
+import contextlib
+import inspect
+
 import pytest
 import torch
 
@@ -24,14 +27,22 @@ EXPERTS = {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 
 EXPERTS |= {"shared_expert_intermediate_size": 8}
 INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 INDEXER |= {"indexer_budget": 128, "indexer_compress_ratio": 16}
+STREAMS = {"hc_count": 2, "hc_lowrank": 4}
 MAMBA = {**HEADS, **MLP, "mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 6, "mamba_chunk_size": 8}
 
 CONFIGS = {
     "qwen3_next": ("Qwen3NextConfig", {**QWEN, **MLP, **EXPERTS}),
     "qwen3_5": ("Qwen3_5TextConfig", {**QWEN, **MLP}),
     "qwen3_5_moe": ("Qwen3_5MoeTextConfig", {**QWEN, **EXPERTS}),
-    "qwen4_exp": ("Qwen4ExpTextConfig", {**QWEN, **EXPERTS, **INDEXER, "hc_count": 2, "hc_lowrank": 4}),
+    "qwen4_exp": ("Qwen4ExpTextConfig", {**QWEN, **EXPERTS, **INDEXER, **STREAMS}),
+    "qwen4": ("Qwen4TextConfig", {**QWEN, **MLP, **INDEXER, **STREAMS}),
+    "qwen4_moe": ("Qwen4MoeTextConfig", {**QWEN, **EXPERTS, **INDEXER, **STREAMS}),
     "olmo_hybrid": ("OlmoHybridConfig", {**DELTA, **MLP}),
+    "lara_mini": (
+        "LaraMiniConfig",
+        {**QWEN, **EXPERTS, "num_hidden_layers": 3, "sliding_window": 12}
+        | {"layer_types": ["linear_attention", "sliding_attention", "full_attention"]},
+    ),
     "mamba2": (
         "Mamba2Config",
         {"num_heads": 4, "head_dim": 8, "state_size": 6, "n_groups": 2, "chunk_size": 8},
@@ -57,6 +68,10 @@ CONFIGS = {
         {**HEADS, "layers_block_type": ["mamba", "hybrid"], "mamba_d_state": 6, "n_mamba_heads": 4}
         | {"chunk_size": 8, "adapter_rank": 2},
     ),
+}
+# Those that the installed transformers has.
+PATCHABLE = [name for name, (config, _) in CONFIGS.items() if hasattr(transformers, config)]
+CONFIGS |= {
     "llama": ("LlamaConfig", {**HEADS, **MLP, "num_hidden_layers": 3}),
     "mistral": ("MistralConfig", {**HEADS, **MLP, "sliding_window": 4}),
     "qwen2": (
@@ -65,8 +80,8 @@ CONFIGS = {
         | {"max_window_layers": 2},
     ),
 }
-PATCHABLE = list(CONFIGS)[:11]
 FAMILIES = ["qwen3_next", "bamba"]
+MAMBAS = PATCHABLE[PATCHABLE.index("mamba2") :]
 LENGTHS = [9, 1, 2, 14]
 
 
@@ -83,6 +98,24 @@ def build(name, device="cpu", **changes):
             elif key.endswith(("dt_bias", "conv1d.weight", "conv1d.bias", ".D")):
                 parameter.normal_(0, 0.5)
     return model.to(device)
+
+
+def with_cache(model, cache=None):
+    """The keyword that gives a model this cache, or a new one. Its name depends on the release."""
+    parameters = inspect.signature(model.forward).parameters
+    name = next(name for name in ("cache", "cache_params", "past_key_values") if name in parameters)
+    return {name: transformers.DynamicCache(config=model.config) if cache is None else cache}
+
+
+@contextlib.contextmanager
+def failing(module, error):
+    """Expect the code within to end with `error`, which is raised once `module` has run."""
+
+    def fail(*arguments):
+        raise error
+
+    with module.register_forward_hook(fail), pytest.raises(error):
+        yield
 
 
 def random_tokens(*shape, device="cpu"):

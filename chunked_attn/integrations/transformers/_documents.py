@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ... import _validation
 from .. import _packing
 
 # The argument was renamed between releases, and Mamba-2 had a name of its own.
@@ -27,6 +28,15 @@ def by_name(names: Sequence[str], args: Sequence[Any], kwargs: Mapping[str, Any]
     if len(args) > len(names):
         raise TypeError(f"the model takes at most {len(names)} positional arguments, got {len(args)}")
     return dict(**dict(zip(names, args, strict=False)), **kwargs)
+
+
+def compute_dtype(decoder: Any) -> torch.dtype:
+    """The dtype of the hidden states. A block's own weights may be quantised, with scales in fp32."""
+    weight = getattr(decoder.get_input_embeddings(), "weight", None)
+    for dtype in (getattr(weight, "dtype", None), decoder.config.dtype):
+        if dtype in _validation.FLOATS:
+            return dtype
+    raise ValueError("the model's embeddings are quantised, so config.dtype must say what it computes in")
 
 
 class _Carried(dict[str, Any]):
@@ -58,7 +68,8 @@ def separate(
     starts = _packing.find_starts(tokens, arguments, cached)
     rest = {name: value for name, value in arguments.items() if name not in _MARKS}
     if starts is None:
-        return rest
+        _warn_of_padding_in_ngrams(model, arguments.get("attention_mask"), tokens)
+        return _continue_positions(model, rest, tokens)
     if cached:
         raise ValueError(
             "this batch packs several documents in a row, and a cache holds one sequence a row: pass no "
@@ -85,9 +96,35 @@ def separate(
     return {**rest, "attention_mask": mask, "use_cache": False}
 
 
+def _continue_positions(model: Any, arguments: dict[str, Any], tokens: Tensor) -> dict[str, Any]:
+    """Bamba alone counts its default positions from 0 in every call, whatever its cache holds."""
+    rotary_bamba = model.config.model_type == "bamba" and model.config.attn_layer_indices
+    if (
+        not rotary_bamba
+        or arguments.get("position_ids") is not None
+        or (cache := cache_of(arguments)) is None
+    ):
+        return arguments
+    positions = torch.arange(tokens.shape[1], device=tokens.device) + cache.get_seq_length()
+    return {**arguments, "position_ids": positions[None]}
+
+
+def _warn_of_padding_in_ngrams(model: Any, mask: object, tokens: Tensor) -> None:
+    if not getattr(model.config, "ple_layer_ids", None) or model.training or torch.compiler.is_compiling():
+        return
+    if isinstance(mask, Tensor) and mask.ndim == 2 and tokens.shape[1] > 1:
+        real = mask != 0
+        if (real[:, :-1] & ~real[:, 1:]).any():
+            warnings.warn(
+                "attention_mask has padding after real tokens. The model's n-gram embeddings (ple_layer_ids) "
+                "read it, so any token that follows it will be wrong: pad on the left",
+                stacklevel=2,
+            )
+
+
 def _mask(model: Any, given: Any, positions: Tensor, make_mask: Callable[..., Any]) -> Any:
     if given is None or (isinstance(given, Tensor) and given.ndim == 2):
-        like = positions.new_empty(*positions.shape, 0, dtype=model.dtype)
+        like = positions.new_empty(*positions.shape, 0, dtype=compute_dtype(model))
         return make_mask(model.config, like, None, None, position_ids=positions)
     if not isinstance(given, Tensor):
         raise TypeError(f"with packed documents attention_mask must be a tensor, got {type(given).__name__}")

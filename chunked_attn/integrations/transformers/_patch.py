@@ -1,44 +1,16 @@
 """Swapping the functions that transformers' models look up in their own modules."""
 
 import functools
-import importlib
-import importlib.util
 import inspect
+import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import transformers
-from transformers.masking_utils import create_causal_mask
 
 from ...functional import Backend
-from ...nn._base import checks
-from . import _documents, _functions
-
-_CONV = ("causal_conv1d_fn", "causal_conv1d_update")
-_DELTA = (*_CONV, "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
-_MAMBA = (*_CONV, "mamba2_chunk_scan", "mamba2_selective_state_update", "mamba2_split_conv1d_scan_combined")
-
-
-class _Model(NamedTuple):
-    decoder: str  # the class that takes position_ids and builds the masks
-    functions: tuple[str, ...]
-    softmax: bool = True
-    head: str | None = None  # a class that may drop keyword arguments on the way to the decoder
-
-
-MODELS = {
-    "qwen3_next": _Model("Qwen3NextModel", _DELTA),
-    "qwen3_5": _Model("Qwen3_5TextModel", _DELTA),
-    "qwen3_5_moe": _Model("Qwen3_5MoeTextModel", _DELTA),
-    "qwen4_exp": _Model("Qwen4ExpTextModel", _DELTA),
-    "olmo_hybrid": _Model("OlmoHybridModel", _DELTA),
-    "mamba2": _Model("Mamba2Model", _MAMBA, softmax=False, head="Mamba2ForCausalLM"),
-    "bamba": _Model("BambaModel", _MAMBA),
-    "granitemoehybrid": _Model("GraniteMoeHybridModel", _MAMBA),
-    "nemotron_h": _Model("NemotronHModel", _MAMBA),
-    "falcon_h1": _Model("FalconH1Model", _MAMBA),
-    "zamba2": _Model("Zamba2Model", _MAMBA),
-}
+from . import _documents, _functions, _mixers, _models
+from ._models import MODELS
 
 _INHERITED = object()
 _REWRITTEN = "chunked_attn_rewritten"
@@ -49,8 +21,8 @@ def patch(models: str | Iterable[str] | None = None, *, backend: Backend = "auto
     """Run these architectures on chunked-attn, in models built before or after this call.
 
     Args:
-        models: Values of `config.model_type`, such as "qwen3_next". By default, all that are supported and
-            that the installed transformers has.
+        models: Values of `config.model_type`, such as "qwen3_next" or "qwen3_5_text". By default, all
+            that are supported and that the installed transformers has.
         backend: As for the operators.
 
     Returns:
@@ -59,24 +31,32 @@ def patch(models: str | Iterable[str] | None = None, *, backend: Backend = "auto
     Raises:
         RuntimeError: If transformers lacks a hook of one of them. Nothing is patched then.
     """
-    checks.one_of("backend", backend, ("auto", "triton", "torch"))
+    if backend not in ("auto", "triton", "torch"):
+        raise ValueError(f"backend must be one of 'auto', 'triton', 'torch', got {backend!r}")
     if models is None:
-        names = [name for name in MODELS if _installed(name)]
+        names = [name for name in MODELS if _models.installed(name)]
+        if newer := _models.unlisted():
+            warnings.warn(
+                f"chunked-attn does not know {', '.join(newer)} of transformers {transformers.__version__}. "
+                "They stay as they are, and their packed documents are not kept apart",
+                stacklevel=2,
+            )
     else:
-        names = list(dict.fromkeys([models] if isinstance(models, str) else models))
-    for name in names:
-        checks.one_of("models", name, tuple(MODELS))
+        names = list(
+            dict.fromkeys(map(_models.architecture, [models] if isinstance(models, str) else models))
+        )
     if problems := [f"{name} {problem}" for name in names for problem in _problems(name)]:
         raise RuntimeError(
             f"chunked-attn cannot patch transformers {transformers.__version__}, and has changed nothing: "
-            f"{'; '.join(problems)}. Install transformers 5.17, or name the other models in patch(models)"
+            f"{'; '.join(problems)}. Install transformers 5.27.1, or name the other models in patch(models)"
         )
     for name in names:
-        module, model = _module(name), MODELS[name]
+        module, model = _models.module(name), MODELS[name]
         for function in model.functions:
             _set(module, function, functools.partial(getattr(_functions, function), backend=backend))
-        make_mask = create_causal_mask if model.softmax else None
-        _wrap(getattr(module, model.decoder), functools.partial(_documents.separate, make_mask=make_mask))
+        _track(getattr(module, model.mixer))
+        separate = functools.partial(_documents.separate, make_mask=model.make_mask)
+        _wrap(getattr(module, model.decoder), separate)
         if model.head is not None:
             _wrap(getattr(module, model.head), _documents.carry_marks)
     return names
@@ -92,16 +72,9 @@ def unpatch() -> None:
             setattr(owner, name, original)
 
 
-def _installed(name: str) -> bool:
-    return importlib.util.find_spec(f"transformers.models.{name}") is not None
-
-
-def _module(name: str) -> Any:
-    return importlib.import_module(f"transformers.models.{name}.modeling_{name}")
-
-
 def _original(owner: Any, name: str) -> Any:
-    return _originals.get((owner, name), getattr(owner, name))
+    original = _originals.get((owner, name), getattr(owner, name))
+    return getattr(super(owner, owner), name) if original is _INHERITED else original
 
 
 def _set(owner: Any, name: str, value: Any) -> None:
@@ -115,11 +88,11 @@ def _positional(function: Callable[..., Any]) -> list[str]:
 
 
 def _problems(name: str) -> Iterable[str]:
-    if not _installed(name):
+    if not _models.installed(name):
         yield "is not in this version"
         return
-    module, model = _module(name), MODELS[name]
-    for hook in filter(None, (model.decoder, model.head, *model.functions)):
+    module, model = _models.module(name), MODELS[name]
+    for hook in filter(None, (model.decoder, model.mixer, model.head, *model.functions)):
         if not hasattr(module, hook):
             yield f"has no {hook}"
         elif hook in model.functions and (ours := _positional(getattr(_functions, hook))):
@@ -127,6 +100,12 @@ def _problems(name: str) -> Iterable[str]:
             theirs = _positional(_original(module, hook))
             if theirs != ours[: len(theirs)]:
                 yield f"calls {hook} with ({', '.join(theirs)}), not ({', '.join(ours)})"
+
+
+def _track(mixer: Any) -> None:
+    names = _positional(_original(mixer, "forward"))[1:]
+    for method in ("forward", "__call__"):  # both, for the reason given in `_wrap`
+        _set(mixer, method, _mixers.tracked(_original(mixer, method), names))
 
 
 def _wrap(owner: Any, rewrite: Callable[[Any, dict[str, Any]], dict[str, Any]]) -> None:
