@@ -10,6 +10,7 @@ from tiny_models import (
     build,
     collate,
     documents,
+    failing,
     generate,
     gradients,
     left_padded,
@@ -18,6 +19,7 @@ from tiny_models import (
     packed,
     random_tokens,
     transformers,
+    with_cache,
 )
 
 from chunked_attn import nn
@@ -190,3 +192,101 @@ def test_other_models_are_refused():
     for model in (torch.nn.Linear(2, 2), build("mamba2")):
         with pytest.raises(TypeError, match="Llama-style"):
             replace_attention(model, make_layer)
+
+
+def test_a_layer_that_sees_the_future_goes_only_into_a_model_that_does():
+    def make(index):
+        return nn.LinearAttention(16, 2, causal=False)
+
+    with pytest.raises(ValueError, match="causal=False"):
+        hybrid(make=make)
+    model, tokens = replace_attention(build("llama", is_causal=False), make), random_tokens(1, 6)
+    first, second = (model(x, use_cache=False).logits[0, 0] for x in (tokens, tokens[:, :3]))
+    assert not torch.allclose(first, second)
+
+
+class Quantised(torch.nn.Module):
+    """A projection whose weight is stored in a dtype that it does not compute in, beside a scale in fp32."""
+
+    def __init__(self, linear, dtype):
+        super().__init__()
+        self.weight = torch.nn.Parameter((64 * linear.weight).to(dtype), requires_grad=False)
+        self.scale = torch.nn.Parameter(torch.tensor(1 / 64))
+
+    def forward(self, x):
+        return x @ (self.weight.float() * self.scale).to(x.dtype).T
+
+
+@pytest.mark.parametrize("stored", [torch.float8_e4m3fn, torch.int8, torch.float32], ids=str)
+def test_a_quantised_block_gets_a_layer_in_the_compute_dtype(stored):
+    model = build("llama").bfloat16()
+    attention = model.model.layers[0].self_attn
+    for name in ("q_proj", "k_proj", "v_proj", "o_proj"):
+        setattr(attention, name, Quantised(getattr(attention, name), stored))
+    replace_attention(model, make_layer, [0])
+    assert {p.dtype for p in model.parameters()} == {torch.bfloat16}
+    assert model(**collate()).logits.isfinite().all()
+
+
+@torch.no_grad()
+def test_an_offloaded_block_gets_a_layer_where_it_computes():
+    accelerate = pytest.importorskip("accelerate")
+    want = generate(hybrid(), left_padded())[1]
+    model = replace_attention(accelerate.cpu_offload(build("llama"), "cpu"), make_layer, [0, 2])
+    assert_close(generate(model, left_padded())[1], want, 1e-5)
+
+
+@torch.no_grad()
+def test_a_wrapped_layer_is_still_known_to_a_second_replacement():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    model = hybrid(layers=[0])
+    model.model.layers[0].self_attn = checkpoint_wrapper(model.model.layers[0].self_attn)
+    hooks = len(model.model._forward_pre_hooks)
+    replace_attention(model, make_layer, [2])
+    assert len(model.model._forward_pre_hooks) == hooks
+    assert_close(generate(model, left_padded())[1], greedy_alone(model, left_padded()), 1e-5)
+
+
+@pytest.mark.parametrize(
+    "where", ["model.layers.0.self_attn.layer", "model.layers.1.mlp", "model.layers.2.self_attn", "lm_head"]
+)
+@pytest.mark.parametrize("prefilled", [0, 4])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, torch.OutOfMemoryError])
+@torch.no_grad()
+def test_a_cache_is_refused_after_a_call_that_failed(where, prefilled, error):
+    model, tokens = hybrid(), random_tokens(1, 5)
+    cache = with_cache(model)
+    if prefilled:
+        model(tokens[:, :prefilled], **cache)
+    with failing(model.get_submodule(where), error):
+        model(tokens[:, prefilled:], **cache)
+    for copied in (cache, copy.deepcopy(cache)):
+        with pytest.raises(ValueError, match="an earlier call failed"):
+            model(tokens[:, prefilled:], **copied)
+
+
+@torch.no_grad()
+def test_a_failed_call_of_the_decoder_is_noticed_until_the_cache_is_reset():
+    decoder, tokens, cache = hybrid(layers=None).model, random_tokens(1, 5), transformers.DynamicCache()
+    with failing(decoder.layers[1], KeyboardInterrupt):
+        decoder(tokens, **with_cache(decoder, cache))
+    with pytest.raises(ValueError, match="an earlier call failed"):
+        decoder(tokens, **with_cache(decoder, cache))
+    cache.reset()
+    got = [decoder(x, **with_cache(decoder, cache)).last_hidden_state for x in tokens.split([4, 1], 1)]
+    assert_close(torch.cat(got, 1), decoder(tokens).last_hidden_state, 1e-5)
+
+
+@pytest.mark.parametrize("layers", [[0], [2]])
+def test_a_refused_call_leaves_the_cache_usable(layers):
+    model, tokens = hybrid(layers=layers), random_tokens(1, 5)
+    cache = with_cache(model)
+    with torch.no_grad():
+        model(tokens[:, :4], **cache)
+    with pytest.raises(ValueError, match="cannot record gradients"):
+        model(tokens[:, 4:], **cache)
+    with torch.no_grad():
+        with pytest.raises((ValueError, RuntimeError)):
+            model(tokens[:, 4:].repeat(2, 1), **cache)
+        assert_close(model(tokens[:, 4:], **cache).logits, model(tokens).logits[:, 4:], 1e-5)

@@ -1,5 +1,6 @@
 """Putting this package's layers into the blocks of a Llama-style model."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
@@ -11,7 +12,7 @@ from transformers.masking_utils import create_masks_for_generate
 
 from ...nn import Cache
 from .. import _common
-from . import _documents
+from . import _documents, _progress
 
 # The blocks only get a 4-D mask, so the decoder's hook sends the 2-D one down with the keyword arguments.
 _PADDING = "chunked_attn_padding"
@@ -25,7 +26,7 @@ def replace_attention(
     Args:
         model: A transformers model whose decoder has `layers`, each with a `self_attn`.
         make_layer: Takes a block's index and returns a layer of `chunked_attn.nn`, which is then moved to
-            the block's device and dtype.
+            the block's device and to the dtype in which the model computes.
         layers: The indices of the blocks; all by default.
 
     If this raises, the model is as it was.
@@ -39,20 +40,21 @@ def replace_attention(
         if chosen.count(index) > 1:
             raise ValueError(f"layers must be distinct, got {index} more than once")
 
-    made = {index: _common.checked_layer("make_layer's result", make_layer(index)) for index in chosen}
-    for index, layer in made.items():
+    dtype, adapters = _documents.compute_dtype(decoder), {}
+    for index in chosen:
+        old = blocks[index].self_attn
+        causal = getattr(old, "is_causal", True) and getattr(decoder.config, "is_causal", True)
+        layer = _common.checked_layer("make_layer's result", make_layer(index), causal=causal)
         if layer.hidden_size != width:
             raise ValueError(
                 f"the layer for block {index} must have hidden_size={width}, got {layer.hidden_size}"
             )
-    adapters = {}
-    for index, layer in made.items():
-        old = blocks[index].self_attn
-        weight = next(p for p in (*old.parameters(), *blocks[index].parameters()) if p.is_floating_point())
-        adapters[index] = _Attention(layer.to(weight.device, weight.dtype), index).train(old.training)
+        adapters[index] = _Attention(layer.to(_device(blocks[index]), dtype), index).train(old.training)
 
-    if adapters and not any(isinstance(block.self_attn, _Attention) for block in blocks):
+    if adapters and not any(isinstance(hook, _Prepare) for hook in decoder._forward_pre_hooks.values()):
         decoder.register_forward_pre_hook(_Prepare(decoder), with_kwargs=True)
+        for module in {model, decoder}:
+            _progress.Watch(module)
         model._is_stateful = True  # type: ignore[assignment]  # generate then refuses to roll back
     for index, adapter in adapters.items():
         blocks[index].self_attn = adapter
@@ -70,6 +72,15 @@ def _decoder(model: object) -> Any:
     return decoder
 
 
+def _device(block: nn.Module) -> torch.device | str | int:
+    """Where a block computes. Under accelerate's offloading that is not where its weights are."""
+    for module in block.modules():
+        device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
+        if device is not None:
+            return device
+    return max((*block.parameters(), *block.buffers()), key=Tensor.numel).device
+
+
 class _Prepare:
     """The decoder's hook: separates packed documents, and passes the padding on."""
 
@@ -81,11 +92,27 @@ class _Prepare:
         cache = _documents.cache_of(arguments)
         if getattr(cache, "is_compileable", False) or getattr(cache, "offloading", False):
             raise ValueError("chunked-attn layers need a DynamicCache, neither static nor offloaded")
+        if cache is not None:
+            _check_states(cache, decoder.layers)
         arguments = _documents.separate(decoder, arguments, create_masks_for_generate)
         mask = None if "cu_seq_lens_q" in arguments else arguments.get("attention_mask")
         if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
             raise ValueError("chunked-attn layers need attention_mask as [B,T], 1 on real tokens")
         return (), {**arguments, _PADDING: mask}
+
+
+def _check_states(host: Any, blocks: nn.ModuleList) -> None:
+    """Refuse a cache that a replaced block could not continue, before the blocks ahead of it write."""
+    for state, block in zip(host.layers, blocks, strict=False):
+        if not isinstance(state, _State) or state.seen == 0:
+            continue
+        if state.cache is None:
+            raise ValueError(_common.NO_STATE)
+        if torch.is_grad_enabled() and any(p.requires_grad for p in block.self_attn.parameters()):
+            raise ValueError(
+                "chunked-attn layers update their cache in place, so a call that continues it cannot record "
+                "gradients: use torch.no_grad() or torch.inference_mode()"
+            )
 
 
 class _Attention(nn.Module):
@@ -104,10 +131,13 @@ class _Attention(nn.Module):
         if (bounds := kwargs.get("cu_seq_lens_q")) is not None:
             return _common.mix_packed(self.layer, hidden_states, bounds), None
         mask, host = kwargs[_PADDING], _documents.cache_of(kwargs)
-        state = None if host is None else self._state(host, hidden_states)
-        y = self.layer(hidden_states, attention_mask=mask, cache=None if state is None else state.cache)
-        if state is not None:
-            state.seen += hidden_states.shape[1]
+        if host is None:
+            return self.layer(hidden_states, attention_mask=mask), None
+        state = self._state(host, hidden_states)
+        count = functools.partial(state.count, hidden_states.shape[1])
+        with _common.on_failure(count):  # a cache that has grown is how the next call sees the failure
+            y = self.layer(hidden_states, attention_mask=mask, cache=state.cache)
+        count()
         return y, None
 
     def _state(self, host: Any, x: Tensor) -> "_State":
@@ -120,8 +150,6 @@ class _Attention(nn.Module):
             raise ValueError(
                 f"the cache holds keys and values for block {self.layer_idx}, which was replaced"
             )
-        elif state.cache is None:
-            raise ValueError(_common.NO_STATE)
         return state
 
 
@@ -133,6 +161,9 @@ class _State(CacheLayerMixin):
     def __init__(self, cache: Cache | None) -> None:
         super().__init__()
         self.cache, self.seen = cache, 0
+
+    def count(self, tokens: int) -> None:
+        self.seen += tokens
 
     def get_seq_length(self) -> int:
         return self.seen
