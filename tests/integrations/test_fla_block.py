@@ -3,7 +3,7 @@
 import pytest
 import torch
 from helpers import assert_close
-from tiny_models import LENGTHS, collate, generate, left_padded, logits_alone, random_tokens
+from tiny_models import LENGTHS, collate, failing, generate, left_padded, logits_alone, random_tokens
 
 from chunked_attn import nn
 from chunked_attn.integrations.fla import BlockAdapter
@@ -47,6 +47,21 @@ def test_packed_documents_stay_apart(model):
         model(tokens, position_ids=batch["position_ids"], use_cache=True)
 
 
+@pytest.mark.parametrize("where", ["0.attn.layer", "0.mlp", "1.attn.layer"])
+@pytest.mark.parametrize("prefilled", [0, 4])
+@torch.no_grad()
+def test_a_cache_is_refused_after_a_call_that_failed(model, where, prefilled):
+    tokens, cache = random_tokens(1, 5), {"past_key_values": models.cache_utils.Cache(), "use_cache": True}
+    if prefilled:
+        model(tokens[:, :prefilled], **cache)
+    with failing(model.model.layers.get_submodule(where), KeyboardInterrupt):
+        model(tokens[:, prefilled:], **cache)
+    with pytest.raises(ValueError, match="an earlier call failed"):
+        model(tokens[:, prefilled:], **cache)
+    cache["past_key_values"].reset()
+    assert_close(model(tokens, **cache).logits, model(tokens).logits, 1e-5)
+
+
 def test_misuse_is_refused(model):
     tokens = random_tokens(1, 5)
     recorded = model(tokens, use_cache=True).past_key_values
@@ -58,3 +73,5 @@ def test_misuse_is_refused(model):
             model(tokens, use_cache=True)
     with pytest.raises(TypeError, match=r"layer of chunked_attn\.nn"):
         BlockAdapter(torch.nn.Identity())
+    with pytest.raises(ValueError, match="causal=False"):
+        BlockAdapter(nn.LinearAttention(16, 2, causal=False))

@@ -184,6 +184,18 @@ def test_beta_is_one_by_default_and_states_may_be_bf16(operator):
         assert_close(a, b, 1e-2)
 
 
+@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("qk", [torch.float32, torch.bfloat16], ids=str)
+def test_q_and_k_may_have_another_dtype_than_v(name, qk):
+    function, x = getattr(fla, name), inputs(5) | {"level_scales": torch.ones(2, 5, H, 3)}
+    x = required(function, x | {"q": x["q"].abs().to(qk), "k": x["k"].abs().to(qk), "v": x["v"].half()})
+    got, want = function(**x)[0], function(**{key: value.double() for key, value in x.items()})[0]
+    like = "v" if name in ("fused_recurrent_gated_delta_rule", "chunk_log_linear_attn") else "q"
+    assert got.dtype == x[like].dtype
+    assert_close(got, want, torch.finfo(got.dtype).eps * 2 + 1e-6)
+    assert_close(*(torch.autograd.grad(o.sum(), x["v"])[0] for o in (got, want)), 1e-3)
+
+
 UNSUPPORTED = (
     "reverse out gk gv cp_context return_intermediate_states disable_recompute use_graph max_num_seqs"
 )

@@ -35,25 +35,44 @@ class BlockAdapter(nn.Module):
             if host is not None:
                 raise ValueError("with a cache, packed documents must be marked by cu_seqlens")
             return _common.mix_packed(self.layer, x, _packing.cumulative(starts)), None, None
-        y = self.layer(x, attention_mask=attention_mask, cu_seqlens=bounds, cache=cache)
-        if host is not None:
-            # The host reorders beams by indexing the tensors that it finds in tuples and dicts.
-            saved = (id(self), None if cache is None else cache.__getstate__())
-            host.update(recurrent_state=saved, layer_idx=self.layer.layer_idx, offset=x.shape[1])
+        if host is None:
+            return self.layer(x, attention_mask=attention_mask, cu_seqlens=bounds), None, None
+        with _common.on_failure(lambda: self._save(host, _common.FAILED, tokens=0)):
+            y = self.layer(x, attention_mask=attention_mask, cu_seqlens=bounds, cache=cache)
+        self._save(host, None if cache is None else cache.__getstate__(), tokens=x.shape[1])
         return y, None, host
+
+    def _save(self, host: Any, state: dict[str, Any] | str | None, tokens: int) -> None:
+        """`state` is that of a `Cache`, None after a call that recorded gradients, or why there is none."""
+        # The host reorders beams by indexing the tensors that it finds in tuples and dicts.
+        host.update(recurrent_state=(id(self), state), layer_idx=self.layer.layer_idx, offset=tokens)
 
     def _cache(self, host: Any, x: Tensor) -> Cache | None:
         index = self.layer.layer_idx
         entry = host[index] if index < len(host) else None
-        if entry is None:
-            return _common.fresh_cache(self.layer, x)
-        saved = entry["recurrent_state"]
-        if not isinstance(saved, tuple) or not isinstance(saved[0], int) or saved[0] != id(self):
+        saved = None if entry is None else entry["recurrent_state"]
+        if entry is not None and not (
+            isinstance(saved, tuple) and isinstance(saved[0], int) and saved[0] == id(self)
+        ):
             raise ValueError(
                 f"another module wrote the cache at layer_idx={index}: give each layer its block's index"
             )
-        if saved[1] is None:
-            raise ValueError(_common.NO_STATE)
+        _check_in_step(host, index, x.shape[1])
+        if saved is None:
+            return _common.fresh_cache(self.layer, x)
+        if not isinstance(saved[1], dict):
+            raise ValueError(saved[1] or _common.NO_STATE)
         cache = Cache()
         cache.__setstate__(saved[1])
         return cache
+
+
+def _check_in_step(host: Any, index: int, tokens: int) -> None:
+    """Unless a call failed midway, the first block has taken this call's tokens and the last one has not."""
+    if not host.layers:
+        return
+    seen, first, last = (host.get_seq_length(i) for i in (index, 0, len(host.layers) - 1))
+    if (index > 0 and first not in (0, seen + tokens)) or (
+        index < len(host.layers) and last not in (0, seen)
+    ):
+        raise ValueError(_common.FAILED)

@@ -8,8 +8,10 @@ from torch import Tensor
 from ... import _validation
 from ..._dtypes import wide
 from ._arguments import Result, extras, refuse, run
+from ._dtypes import mixed_dtypes
 
 
+@mixed_dtypes(output_like="q")
 def chunk_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -32,6 +34,7 @@ def chunk_delta_rule(
     )  # fmt: skip
 
 
+@mixed_dtypes(output_like="q")
 def fused_recurrent_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -57,6 +60,7 @@ def fused_recurrent_delta_rule(
     )
 
 
+@mixed_dtypes(output_like="q")
 def chunk_gated_delta_rule(
     q: Tensor,
     k: Tensor,
@@ -99,6 +103,7 @@ def chunk_gated_delta_rule(
     )  # fmt: skip
 
 
+@mixed_dtypes(output_like="v")
 def fused_recurrent_gated_delta_rule(
     q: Tensor,
     k: Tensor,

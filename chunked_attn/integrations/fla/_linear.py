@@ -9,6 +9,7 @@ from ... import _validation
 from ...functional import log_linear_attention
 from ...state import FenwickState
 from ._arguments import Result, extras, refuse, run
+from ._dtypes import mixed_dtypes
 
 State = Tensor | tuple[Tensor | None, Tensor | None] | None
 
@@ -16,6 +17,7 @@ State = Tensor | tuple[Tensor | None, Tensor | None] | None
 _EPSILON_RATIO = 1e-6 / 1e-10
 
 
+@mixed_dtypes(output_like="q")
 def chunk_linear_attn(
     q: Tensor,
     k: Tensor,
@@ -58,6 +60,7 @@ def _joined(state: State, rows: int, q: Tensor, v: Tensor) -> Tensor | None:
     return torch.cat([parts[0], parts[1][:, 0, ..., None]], 3)
 
 
+@mixed_dtypes(output_like="q")
 def fused_recurrent_linear_attn(
     q: Tensor,
     k: Tensor,
@@ -75,6 +78,7 @@ def fused_recurrent_linear_attn(
     return chunk_linear_attn(q, k, v, scale, initial_state, output_final_state, normalize, cu_seqlens)
 
 
+@mixed_dtypes(output_like="q")
 def chunk_simple_gla(
     q: Tensor,
     k: Tensor,
@@ -103,6 +107,7 @@ def chunk_simple_gla(
     )  # fmt: skip
 
 
+@mixed_dtypes(output_like="q")
 def fused_recurrent_simple_gla(
     q: Tensor,
     k: Tensor,
@@ -132,6 +137,7 @@ def _retention_decay(q: Tensor, v: Tensor) -> Tensor:
     return torch.log1p(-torch.exp2(-5 - head))
 
 
+@mixed_dtypes(output_like="q")
 def chunk_retention(
     q: Tensor,
     k: Tensor,
@@ -150,6 +156,7 @@ def chunk_retention(
     )  # fmt: skip
 
 
+@mixed_dtypes(output_like="q")
 def fused_recurrent_retention(
     q: Tensor,
     k: Tensor,
@@ -170,6 +177,7 @@ def fused_recurrent_retention(
     )  # fmt: skip
 
 
+@mixed_dtypes(output_like="v")
 def chunk_log_linear_attn(
     q: Tensor,
     k: Tensor,
