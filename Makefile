@@ -29,11 +29,12 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-audit: $(VENV)/.bench $(VENV)/triton-$(OLDEST_TRITON)
+audit: $(VENV)/.dev $(VENV)/triton-$(OLDEST_TRITON)
 	$(PY) -m bench.audit --target sm_90
 	PYTHONPATH="$(VENV)/triton-$(OLDEST_TRITON)" $(PY) -m bench.audit --target sm_90
 	PYTHONPATH="tests/support" $(PY) tests/kernels/real_launches.py --all
 	PYTHONPATH="tests/support:$(VENV)/triton-$(OLDEST_TRITON)" $(PY) tests/kernels/real_launches.py
+	PYTHONPATH="$(VENV)/triton-$(OLDEST_TRITON)" $(VENV)/bin/pytest -q tests/kernels/test_launch_cache.py
 
 gpu-check:
 	$(CHECKOUT) $(PYTHON) -m bench.gpu_check $(ARGS)

@@ -72,11 +72,11 @@ def _binder(kernel: Any, target: Target) -> tuple[Any, Any, Any]:
     return function, backend, create_function_from_signature(function.signature, function.params, backend)
 
 
-def specialise(kernel: Any, target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Source:
+def specialise(kernel: Any, target: Target, arguments: dict[str, Any]) -> Source:
     """The steps of JITFunction.run, up to the point where it would compile."""
     function, backend, bind = _binder(kernel, target)
-    kwargs = {"debug": bool(function.debug), **kwargs}
-    bound, specialisation, options = bind(*args, **kwargs)
+    kwargs = {"debug": bool(function.debug), **arguments}
+    bound, specialisation, options = bind(**kwargs)
     parsed, signature, constants, attributes = function._pack_args(
         backend, kwargs, bound, specialisation, options
     )

@@ -1,20 +1,17 @@
 """The launches that a call would make, with the bytes they are given and the memory they hold."""
 
 import contextlib
-import functools
 import math
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from triton.runtime.jit import KernelInterface
 
 from .binaries import Source, Target, specialise
 from .calls import Call
@@ -76,9 +73,9 @@ class Recorder(TorchDispatchMode):
         inputs = [name for name, x in self.inputs.items() if (_storage(x), x.storage_offset()) in starts]
         self.current.launches.append(Launch(name, distinct_bytes(tensors), inputs, **details))
 
-    def launch(self, kernel: Any, grid: tuple[int, ...], /, *args: Any, **kwargs: Any) -> None:
-        source = specialise(kernel, self.target, args, kwargs)
-        self.note(kernel.fn.__name__, _tensors(args, kwargs), grid=tuple(grid), source=source)
+    def launch(self, kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
+        source = specialise(kernel, self.target, arguments)
+        self.note(kernel.fn.__name__, _tensors(arguments), grid=(programs,), source=source)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -111,14 +108,12 @@ def _matmul_precision(precision: str) -> Iterator[None]:
 
 def dry_run(call: Call, target: Target) -> dict[str, Pass]:
     """Run the launchers as on `target`. A launcher that reads a value back fails: meta tensors have none."""
-    config = import_module("chunked_attn_kernels.config")
+    kernels = import_module("chunked_attn_kernels")
     inputs = call.inputs()
     recorder = Recorder(inputs, target)
     with (
-        mock.patch.object(config, "shared_memory", lambda device: target.shared_memory),
-        mock.patch.object(
-            KernelInterface, "__getitem__", lambda *at: functools.partial(recorder.launch, *at)
-        ),
+        kernels.override(shared_memory=target.shared_memory),
+        kernels.intercepted(recorder.launch),
         _matmul_precision("tf32" if call.tf32 else "ieee"),
         recorder,
     ):

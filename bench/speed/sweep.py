@@ -1,17 +1,17 @@
 """Candidate launch settings as contenders: `python -m bench --set sweep`.
 
-A candidate sets the warps and stages of every kernel at once, or one of the constants of `config`. Kernels
-are timed one by one, so each can take its own winner.
+A candidate sets the warps and stages of every kernel at once, or another field of the kernels' `Settings`.
+Kernels are timed one by one, so each can take its own winner.
 """
 
 import contextlib
+import functools
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -20,48 +20,49 @@ from .case import Job
 from .operators import Operator
 
 LAUNCHES = [f"warps={warps},stages={stages}" for warps in (4, 8) for stages in (1, 2, 3)]
-SEGMENTS = [f"SEGMENT_CHUNKS={chunks}" for chunks in (2, 4)]
-NO_SCAN = "MAX_SCAN_WIDTH=0"
-SEPARATE_DV = "JOIN_DV=0"
-HEAD_BLOCKS = [f"MAX_HEAD_BLOCK={heads}" for heads in (2, 4, 16)]
+SEGMENTS = [f"segment_chunks={chunks}" for chunks in (2, 4)]
+NO_SCAN = "max_scan_width=0"
+SEPARATE_DV = "join_dv=0"
+HEAD_BLOCKS = [f"max_head_block={heads}" for heads in (2, 4, 16)]
 Launches = list[tuple[str, Callable[[], float]]]
 
 
-@contextlib.contextmanager
-def _applied(
-    settings: dict[str, int], unfit: set[str], device: torch.device, launches: Launches | None
-) -> Iterator[None]:
-    """A kernel that the GPU has no room for joins `unfit`, and keeps its usual settings."""
+def _timed_launch(launches: Launches, device: torch.device, kernel: Any, *launch: Any) -> None:
+    stop = meters.stopwatch(device)
+    import_module("chunked_attn_kernels.launch").launch_through_triton(kernel, *launch)
+    launches.append((kernel.fn.__name__, stop()))
+
+
+def _tunings(run: Callable[[], Any], warps: int, stages: int) -> dict[str, Any]:
+    """These warps and stages for each kernel of `run` that the GPU has room for with them."""
     from triton.runtime.errors import OutOfResources
 
-    config: Any = import_module("chunked_attn_kernels.config")
-    call = import_module("chunked_attn_kernels.call").Call
-    usual_tuning, usual_launch = config.tuning, call.launch
+    launch = import_module("chunked_attn_kernels.launch")
+    fits: dict[str, bool] = {}
 
-    def tuning(kernel: str, *rest: Any, **named: Any) -> Any:
-        usual = usual_tuning(kernel, *rest, **named)
-        if "warps" not in settings or kernel in unfit:
-            return usual
-        return usual._replace(num_warps=settings["warps"], num_stages=settings["stages"])
-
-    def launch(self: Any, function: Any, *rest: Any, **named: Any) -> None:
-        kernel = function.fn.__name__.removesuffix("_kernel")
-        stop = None if launches is None else meters.stopwatch(device)
+    def attempt(kernel: Any, programs: int, arguments: dict[str, Any]) -> None:
         try:
-            usual_launch(self, function, *rest, **named)
+            launch.launch_through_triton(
+                kernel, programs, arguments | {"num_warps": warps, "num_stages": stages}
+            )
+            fits.setdefault(kernel.fn.__name__, True)
         except OutOfResources:
-            unfit.add(kernel)
-            usual_launch(self, function, *rest, **named)
-        if stop and launches is not None:
-            launches.append((kernel, stop()))
+            fits[kernel.fn.__name__] = False
+            launch.launch_through_triton(kernel, programs, arguments)
 
-    constants: dict[str, Any] = {name: value for name, value in settings.items() if name.isupper()}
-    with mock.patch.multiple(config, tuning=tuning, **constants), mock.patch.object(call, "launch", launch):
-        config.make_spec.cache_clear()
-        try:
-            yield
-        finally:
-            config.make_spec.cache_clear()
+    with _intercepted(attempt):
+        run()
+    return {name: launch.Tuning(warps, stages) for name, fit in fits.items() if fit}
+
+
+@contextlib.contextmanager
+def _intercepted(launcher: Callable[..., None]) -> Iterator[None]:
+    """Both passes' launches: on a GPU the backward pass would otherwise run on another thread."""
+    with (
+        torch.autograd.set_multithreading_enabled(False),
+        import_module("chunked_attn_kernels").intercepted(launcher),
+    ):
+        yield
 
 
 @dataclass(frozen=True)
@@ -75,29 +76,37 @@ class Sweep(Operator):
 
         def job(contender: str, mode: str) -> Job:
             pairs = [pair.split("=") for pair in contender.split(",") if "=" in pair]
-            settings = {name: int(value) for name, value in pairs}
+            settings: dict[str, Any] = {name: int(value) for name, value in pairs}
             plain = plain_job("triton", mode)
-            unfit: set[str] = set()
+            tunings = None
+            if "warps" in settings:
+                tunings = _tunings(plain.run, **settings)
+                settings = {"tunings": tuple(tunings.items())}
 
-            def run(launches: Launches | None = None) -> Any:
-                with _applied(settings, unfit, device, launches):
+            def run() -> Any:
+                with import_module("chunked_attn_kernels").override(**settings):
                     return plain.run()
 
             def profile() -> dict[str, Any]:
                 steps = [_by_kernel(run, device) for _ in range(7 if device.type == "cuda" else 1)]
-                times = {name: statistics.median(step[name] for step in steps) for name in steps[0]}
-                return {"kernel_ms": {name: round(ms, 4) for name, ms in times.items() if name not in unfit}}
+                times = {
+                    name.removesuffix("_kernel"): round(statistics.median(step[name] for step in steps), 4)
+                    for name in steps[0]
+                    if tunings is None or name in tunings
+                }
+                return {"kernel_ms": times}
 
             return replace(plain, run=run, profile=profile)
 
         return job
 
 
-def _by_kernel(run: Callable[[Launches], Any], device: torch.device) -> dict[str, float]:
+def _by_kernel(run: Callable[[], Any], device: torch.device) -> dict[str, float]:
     launches: Launches = []
     if device.type == "cuda":
         torch.cuda._sleep(20_000_000)  # the host gets ahead, so its launch time is in no kernel's figure
-    run(launches)
+    with _intercepted(functools.partial(_timed_launch, launches, device)):
+        run()
     totals: dict[str, float] = defaultdict(float)
     for kernel, elapsed in launches:
         totals[kernel] += 1e3 * elapsed()
@@ -105,7 +114,7 @@ def _by_kernel(run: Callable[[Launches], Any], device: torch.device) -> dict[str
 
 
 def winners(rows: list[dict[str, Any]]) -> Iterator[str]:
-    """The fastest warps and stages of each kernel, and the fastest constant, among the right results."""
+    """The fastest warps and stages of each kernel, and the fastest other setting, among the right results."""
     cases = defaultdict(list)
     for row in rows:
         if "kernel_ms" in row:
@@ -115,7 +124,7 @@ def winners(rows: list[dict[str, Any]]) -> Iterator[str]:
         today: dict[str, Any] = next(
             (row for row in timed if row["contender"] == "triton"), {"kernel_ms": {}}
         )
-        launches = [row for row in timed if not row["contender"][0].isupper()]
+        launches = [row for row in timed if row["contender"].startswith(("triton", "warps"))]
         for kernel in dict.fromkeys(kernel for row in launches for kernel in row["kernel_ms"]):
             ms, best = min(
                 (r["kernel_ms"][kernel], r["contender"]) for r in launches if kernel in r["kernel_ms"]

@@ -1,10 +1,11 @@
 """The Triton back end of chunked-attn. Private: use the functions of `chunked_attn`.
 
-attention.py lists the launches of each pass, and docs/kernels.md explains them.
+routes/ lists the launches of each pass, and docs/kernels.md explains them.
 """
 
 from .attention import backward, forward
-from .call import INTERPRETED
 from .decode import decode
+from .launch import INTERPRETED, intercepted
+from .settings import current_settings, override
 
-__all__ = ["INTERPRETED", "backward", "decode", "forward"]
+__all__ = ["INTERPRETED", "backward", "current_settings", "decode", "forward", "intercepted", "override"]

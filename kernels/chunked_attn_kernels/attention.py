@@ -1,182 +1,87 @@
-"""The forward and the backward pass, as sequences of launches."""
-
-from typing import NamedTuple
+"""The forward and the backward pass: prepare the inputs, run the call's route, finish the results."""
 
 import torch
 from torch import Tensor
 
-from . import config
-from .build_nodes import build_nodes
-from .call import Batch, Call, Pool, addressable
-from .carry import carry, carry_gradient
-from .clear_outside import clear_outside
-from .delta.flat_gradient import flat_gradient
-from .delta.key_gradient import key_gradient
-from .delta.solve import solve
-from .delta.solve_gradient import solve_gradient
-from .delta.summaries import final_summaries, segment_summaries
-from .delta.sweep import sweep
-from .delta.sweep_gradient import sweep_gradient
-from .delta.transition import Solved
-from .delta.transition_gradient import transition_gradient
-from .final_writes import final_writes
-from .gate_gradient import empty_terms, gate_gradient
-from .gate_sums import gate_sums
-from .l2norm import finish_gradients, l2norm
-from .link_gradients import link_gradients
-from .query_key_gradient import query_key_gradient
-from .quotient_gradient import quotient_gradient
-from .read import read
-from .scan import scan, scan_keys
+from .buffers import Gradients, Inputs, Outputs, Upstream
+from .call import Call, Packing
+from .launch import Buffer, Schedule, scheduled
+from .plan import Problem, Route, arithmetic, make_plan
+from .routes import decay, delta_scan, delta_tree
+from .rowwise.clear_outside import clear_outside
+from .rowwise.l2norm import finish_gradients, l2norm
 
-
-class _Inputs(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    scales: Tensor | None
-    g: Tensor | None
-    beta: Tensor | None
-    initial: Tensor | None
-
-
-class _Links(NamedTuple):
-    """All that the output is read from. The backward pass builds it again rather than keep it."""
-
-    queries: Tensor  # q; with the delta rule, moved to the start of each tile.
-    sums: Tensor | None
-    solved: Solved | None
-    steps: Tensor | None  # What takes a state through a segment: `sums`, or transition matrices.
-    pool: Pool
-    final: Tensor | None
-    updates: Tensor | None = None  # In the backward pass of a scanned call with the delta rule.
-
-
-class _Upstream(NamedTuple):
-    do: Tensor
-    dfinal: Tensor | None
-    o: Tensor | None  # These two only with `normalize`.
-    denominator: Tensor | None
-
-
-class _Gradients(NamedTuple):
-    """What the gradient kernels fill."""
-
-    q: Tensor  # [B,T,head blocks,K]
-    k: Tensor
-    beta: Tensor | None
-    terms: Tensor | None
+_PASSES = {
+    Route.DECAY_SCAN: (decay.scan_forward, decay.scan_backward),
+    Route.DECAY_MIXED: (decay.scan_forward, decay.tree_backward),
+    Route.DECAY_TREE: (decay.tree_forward, decay.tree_backward),
+    Route.DELTA_SCAN: (delta_scan.forward, delta_scan.backward),
+    Route.DELTA_TREE: (delta_tree.forward, delta_tree.backward),
+}
 
 
 def _prepare(
-    given: _Inputs,
-    lengths: Tensor | None,
-    cu_seqlens: Tensor | None,
+    schedule: Schedule,
+    x: Inputs,
+    packing: Packing,
+    *,
     scale: float,
     chunk_size: int,
-    *,
     causal: bool,
     normalize: bool,
     qk_l2norm: bool,
     final: bool,
     cancels: bool = False,
-) -> tuple[Call, _Inputs]:
-    q, k, v, scales, g, beta, initial = given
-    (B, T, G, K), (H, V) = q.shape, v.shape[2:]
-    work, precision = config.arithmetic(q.dtype, K, delta=beta is not None, cancels=cancels)
-    spec = config.make_spec(
-        H,
-        G,
-        K,
-        V,
-        1 if scales is None else scales.shape[3],
-        work,
-        precision,
-        chunk_size,
-        config.SEGMENT_CHUNKS,
-        config.MAX_SCAN_WIDTH,
-        config.joins_dv(q.dtype, q.device),
-        qk_l2norm,
-        packed=cu_seqlens is not None,
-        offset=lengths is not None,
-        gated=g is not None,
-        levels=scales is not None,
-        delta=beta is not None,
+) -> tuple[Call, Inputs]:
+    (B, T, G, K), (H, V) = x.q.shape, x.v.shape[2:]
+    delta = x.beta is not None
+    fp32_operands, precision = arithmetic(x.q.dtype, K, delta=delta, cancels=cancels, tf32=schedule.tf32)
+    problem = Problem(
+        H=H,
+        G=G,
+        K=K,
+        V=V,
+        L=1 if x.level_scales is None else x.level_scales.shape[3],
+        packed=packing.cu_seqlens is not None,
+        offset=packing.lengths is not None,
+        gated=x.g is not None,
+        levels=x.level_scales is not None,
+        delta=delta,
         causal=causal,
         normalize=normalize,
+        qk_l2norm=qk_l2norm,
         # Without causality each sequence's final state is also its initial one.
-        initial=initial is not None or not causal,
+        initial=x.initial is not None or not causal,
         final=final or not causal,
+        fp16=x.q.dtype == torch.float16,
+        fp32_operands=fp32_operands,
+        precision=precision,
     )
-    initial, cu_seqlens, lengths = (
-        x if x is None else x.contiguous() for x in (initial, cu_seqlens, lengths)
-    )
-    N = B if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    call = Call(spec, Batch(cu_seqlens, lengths), B, T, N, float(scale), work, q.device)
-    scales, g, beta = (x if x is None else addressable(x) for x in (scales, g, beta))
-    return call, _Inputs(addressable(q), addressable(k), addressable(v), scales, g, beta, initial)
+    plan = make_plan(problem, chunk_size, schedule.settings, schedule.device)
+    N = packing.cu_seqlens.shape[0] - 1 if problem.packed else B
+    call = Call(schedule, plan, Packing(*map(schedule.dense, packing)), B, T, N, float(scale))
+    return call, Inputs._make([*map(call.addressable, x[:-1]), schedule.dense(x.initial)])
 
 
-def _empty_pool(call: Call, *, nodes: bool, edge: bool) -> Pool:
-    spec = call.spec
-    inside = None
-    if nodes and spec.delta:
-        inside = call.matrices(call.slots(config.TILE), call.swept())
-    elif nodes and spec.causal:
-        inside = call.matrices(call.boundaries(spec.CHUNK))
-    upper = call.matrices(call.boundaries(spec.SEGMENT), call.U)
-    return Pool(inside, upper, call.matrices(call.N, spec.L) if edge else None)
-
-
-def _build_links(call: Call, x: _Inputs, *, nodes: bool, final_state: bool) -> _Links:
-    """Without `nodes` it builds only what a scan starts from."""
-    spec = call.spec
-    sums = None if x.g is None else gate_sums(call, x.g)
-    pool = _empty_pool(call, nodes=nodes, edge=spec.initial)
-    totals = call.matrices(call.boundaries(spec.SEGMENT), dtype=torch.float32)
-    if x.beta is None:
-        build_nodes(call, x.k, x.v, sums, pool.nodes, totals)
-        final = final_writes(call, x.k, x.v, sums) if final_state or not spec.causal else None
-        carry(call, x.initial, totals, sums, pool, final)
-        return _Links(x.q, sums, None, sums, pool, final if final_state else None)
-
-    solved, queries = solve(call, x.q, x.k, x.beta, sums, scores=nodes)
-    transitions = segment_summaries(call, x.k, x.v, solved, sums, totals)
-    final = final_summaries(call, x.k, x.v, solved, sums) if final_state else None
-    carry(call, x.initial, totals, transitions, pool, final)
-    updates = sweep(call, x.k, x.v, solved, sums, pool) if nodes else None
-    return _Links(queries, sums, solved, transitions, pool, final, updates)
-
-
-def _mix_values(
-    call: Call, x: _Inputs, links: _Links, dtype: torch.dtype, do: Tensor | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """o and its denominator; or, given `do` and with the pool's gradient in `links`, dv."""
-    reverse = do is not None
-    first, second, values = (links.queries, x.k, x.v) if do is None else (x.k, x.q, do)
-    _, sums, solved, _, pool, _, _ = links
-    if call.spec.scanned:
-        return scan(call, first, second, values, sums, solved, pool, dtype, reverse=reverse)
-    return read(call, first, second, values, x.scales, sums, solved, pool, dtype, reverse=reverse)
-
-
-def _normed(call: Call, x: _Inputs, qk_l2norm: bool) -> _Inputs:
-    if not qk_l2norm or call.spec.folded_norm:
+def _normed(call: Call, x: Inputs) -> Inputs:
+    if not call.problem.qk_l2norm or call.tiling.folded_norm:
         return x
-    q, k = l2norm(call, x.q, x.k)
+    q, k = l2norm(call, q=x.q, k=x.k)
     return x._replace(q=q, k=k)
 
 
+@scheduled
 def forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    level_scales: Tensor | None,
-    g: Tensor | None,
-    beta: Tensor | None,
-    initial_state: Tensor | None,
-    lengths: Tensor | None,
-    cu_seqlens: Tensor | None,
+    schedule: Schedule,
+    q: Buffer,
+    k: Buffer,
+    v: Buffer,
+    level_scales: Buffer | None,
+    g: Buffer | None,
+    beta: Buffer | None,
+    initial_state: Buffer | None,
+    lengths: Buffer | None,
+    cu_seqlens: Buffer | None,
     *,
     scale: float,
     causal: bool,
@@ -184,150 +89,110 @@ def forward(
     qk_l2norm: bool,
     output_final_state: bool,
     chunk_size: int,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+) -> Outputs:
     """The output, the final state [N,L,H,K,V] and, with `normalize`, the denominator."""
-    given = _Inputs(q, k, v, level_scales, g, beta, initial_state)
     call, x = _prepare(
-        given,
-        lengths,
-        cu_seqlens,
-        scale,
-        chunk_size,
+        schedule,
+        Inputs(q, k, v, level_scales, g, beta, initial_state),
+        Packing(cu_seqlens, lengths),
+        scale=scale,
+        chunk_size=chunk_size,
         causal=causal,
         normalize=normalize,
         qk_l2norm=qk_l2norm,
         final=output_final_state,
     )
-    x = _normed(call, x, qk_l2norm)
-    links = _build_links(call, x, nodes=not call.spec.scanned, final_state=output_final_state)
-    o, denominator = _mix_values(call, x, links, v.dtype)
-    clear_outside(call, o, denominator)
-    return o, links.final, denominator
+    out = Outputs(
+        o=schedule.empty(*v.shape, dtype=v.dtype),
+        final=call.state() if output_final_state else None,
+        denominator=schedule.empty(*v.shape[:3]) if normalize else None,
+    )
+    run_route, _ = _PASSES[call.plan.route]
+    run_route(call, _normed(call, x), out)
+    clear_outside(call, out.o, out.denominator)
+    return out
 
 
-def _plain_gradients(
-    call: Call, x: _Inputs, given: _Upstream, dinitial: Tensor | None, out: _Gradients
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Fills `dinitial` and `out`. Returns dv, the level scales' gradient and the carry's terms of dg."""
-    spec = call.spec
-    links = _build_links(call, x, nodes=not spec.scanned_keys, final_state=False)
-    do, dfinal, o, denominator = given
-    if spec.precision == "split":
-        # dq is a small difference of terms in v and in o, for which 16 bits of o are too few.
-        o, denominator = _mix_values(call, x, links, torch.float32)
-    if o is not None and denominator is not None:
-        do = quotient_gradient(call, do, addressable(o), denominator)
-    del o
-    dpool = _empty_pool(call, nodes=not spec.scanned_keys, edge=spec.final)
-    link_gradients(call, x.q, do, x.scales, links.sums, dpool, dinitial)
-    crossing = carry_gradient(call, dfinal, links.steps, links.pool, dpool, dinitial)
-
-    dscales = dv = None
-    shared = (x.v, do, x.scales, links.sums, None)
-    if spec.scanned_keys:
-        scan_keys(call, (x.q, x.k, x.v, do), links.sums, links.pool, dpool, out.q, out.k, out.terms)
-    else:
-        dscales = query_key_gradient(call, x.q, x.k, *shared, links.pool, out.q, out.terms, reverse=False)
-    links = links._replace(pool=dpool)  # Frees the nodes before dv is allocated.
-    if not spec.scanned_keys:
-        dv = call.tokens(spec.H, spec.V, dtype=x.v.dtype) if spec.joined else None
-        query_key_gradient(call, x.k, x.q, *shared, dpool, out.k, out.terms, reverse=True, dv=dv)
-    if dv is None:
-        dv, _ = _mix_values(call, x, links, x.v.dtype, do)
-    return dv, dscales, crossing
+def _finishes_keys(call: Call) -> bool:
+    """Whether the route leaves dq and dk whole: summed over their group, and back through the L2 norm."""
+    one_head_block = call.problem.H == call.problem.G * call.tiling.HB
+    return one_head_block and (not call.problem.qk_l2norm or call.tiling.folded_norm)
 
 
-def _delta_gradients(
-    call: Call, x: _Inputs, given: _Upstream, dinitial: Tensor | None, out: _Gradients
-) -> tuple[Tensor, Tensor | None, None]:
-    """The same with the delta rule."""
-    spec = call.spec
-    links = _build_links(call, x, nodes=True, final_state=False)
-    queries, sums, solved, transitions, pool, _, updates = links
-    do, dfinal, _, _ = given
-    assert solved is not None and out.beta is not None
-    dpool = _empty_pool(call, nodes=True, edge=spec.final)
-    # A flat tile writes into the one state that it reads.
-    dpool = dpool._replace(written=call.matrices(call.slots(config.TILE)) if spec.levels else dpool.nodes)
-    readers = (queries, x.k, do, x.scales)
-    sweep_gradient(call, *readers, solved, sums, dpool, dinitial, carried=False)
-    carry_gradient(call, dfinal, transitions, pool, dpool, dinitial)
-    derrors = sweep_gradient(call, *readers, solved, sums, dpool, dinitial, carried=True)
-
-    if spec.scanned:
-        solved = Solved(solved.factors, None, None)
-        del links  # Frees the inverse and the scores before dv is allocated.
-        dv = call.tokens(spec.H, spec.V, dtype=x.v.dtype)
-        tokens = (x.q, x.k, x.v, do, updates, derrors, out.q, out.k, dv, out.beta)
-        flat_gradient(call, tokens, solved, sums, pool.nodes, dpool.nodes, out.terms)
-        return dv, None, None
-
-    dqueries = torch.empty_like(queries)
-    shared = (x.v, do, x.scales, sums, Solved(None, None, solved.scores))
-    dscales = query_key_gradient(call, queries, x.k, *shared, pool, dqueries, None, reverse=False)
-    dw, ex, traces = transition_gradient(call, x.k, x.v, sums, pool, dpool)
-    inputs = (x.q, x.k, x.v, do, x.scales)
-    dqk, dkk = solve_gradient(call, inputs, solved, sums, dqueries, ex, traces, out.beta, out.terms)
-    key_gradient(call, (x.q, x.k, dqueries, dw, ex, out.q, out.k), dqk, dkk, solved, out.terms)
-    dv, _ = _mix_values(call, x, links._replace(pool=dpool._replace(nodes=None)), x.v.dtype, do)
-    return dv, dscales, None
+def _empty_gradients(call: Call, x: Inputs) -> Gradients:
+    problem, tiling = call.problem, call.tiling
+    head_blocks = problem.H // tiling.HB
+    partial_dtype = call.operand_dtype if head_blocks == problem.G else torch.float32
+    key_dtype = x.q.dtype if _finishes_keys(call) else partial_dtype
+    dlevel_scales = None
+    if x.level_scales is not None:
+        dtype = x.level_scales.dtype if tiling.NK == 1 else torch.float32
+        dlevel_scales = call.per_token(problem.H * tiling.NK, problem.L, dtype=dtype)
+    return Gradients(
+        q=call.per_token(head_blocks, problem.K, dtype=key_dtype),
+        k=call.per_token(head_blocks, problem.K, dtype=key_dtype),
+        v=call.per_token(problem.H, problem.V, dtype=x.v.dtype),
+        level_scales=dlevel_scales,
+        g=None if x.g is None else call.per_token(problem.H, dtype=x.g.dtype),
+        beta=None if x.beta is None else call.per_token(problem.H, dtype=x.beta.dtype),
+        initial=call.state() if problem.initial else None,
+    )
 
 
+def _sum_key_blocks(call: Call, parts: Buffer, like: Buffer) -> Buffer:
+    heads, dtype = call.problem.H, like.dtype
+
+    def total(tensor: Tensor) -> Tensor:
+        return tensor.unflatten(2, (heads, -1)).sum(3).to(dtype)
+
+    return call.schedule.compute(total, parts, shape=like.shape, dtype=dtype)
+
+
+@scheduled
 def backward(
-    do: Tensor,
-    dfinal: Tensor | None,
-    o: Tensor | None,
-    denominator: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    level_scales: Tensor | None,
-    g: Tensor | None,
-    beta: Tensor | None,
-    initial_state: Tensor | None,
-    lengths: Tensor | None,
-    cu_seqlens: Tensor | None,
+    schedule: Schedule,
+    do: Buffer,
+    dfinal: Buffer | None,
+    o: Buffer | None,
+    denominator: Buffer | None,
+    q: Buffer,
+    k: Buffer,
+    v: Buffer,
+    level_scales: Buffer | None,
+    g: Buffer | None,
+    beta: Buffer | None,
+    initial_state: Buffer | None,
+    lengths: Buffer | None,
+    cu_seqlens: Buffer | None,
     *,
     scale: float,
     causal: bool,
     normalize: bool,
     qk_l2norm: bool,
     chunk_size: int,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+) -> Gradients:
     """The gradients of q, k, v, the level scales, g, beta and the initial state."""
-    given = _Inputs(q, k, v, level_scales, g, beta, initial_state)
-    call, raw = _prepare(
-        given,
-        lengths,
-        cu_seqlens,
-        scale,
-        chunk_size,
+    call, x = _prepare(
+        schedule,
+        Inputs(q, k, v, level_scales, g, beta, initial_state),
+        Packing(cu_seqlens, lengths),
+        scale=scale,
+        chunk_size=chunk_size,
         causal=causal,
         normalize=normalize,
         qk_l2norm=qk_l2norm,
         final=dfinal is not None,
         cancels=normalize,
     )
-    spec = call.spec
-    x = _normed(call, raw, qk_l2norm)
-    upstream = _Upstream(addressable(do), None if dfinal is None else dfinal.contiguous(), o, denominator)
+    upstream = Upstream(call.addressable(do), schedule.dense(dfinal), o, denominator)
+    out = _empty_gradients(call, x)
+    _, run_route = _PASSES[call.plan.route]
+    run_route(call, _normed(call, x), upstream, out)
 
-    # Several head blocks take one more pass. So does the L2 norm, unless `flat_gradient` has the whole rows.
-    summed = spec.H == spec.G * spec.HB
-    finished = summed and (not qk_l2norm or spec.folded_norm)
-    dtype = q.dtype if finished else call.work if summed else torch.float32
-    dq, dk = (call.tokens(spec.H // spec.HB, spec.K, dtype=dtype) for _ in "qk")
-    dbeta = None if beta is None else call.tokens(spec.H, dtype=beta.dtype)
-    terms = empty_terms(call) if spec.gated else None
-    dinitial = call.state() if spec.initial else None
-    gradients = _delta_gradients if spec.delta else _plain_gradients
-    out = _Gradients(dq, dk, dbeta, terms)
-    dv, dscales, crossing = gradients(call, x, upstream, dinitial, out)
-
-    if not finished:
-        dq, dk = finish_gradients(call, dq, dk, raw.q, raw.k, qk_l2norm=qk_l2norm)
-    dg = None if x.g is None or terms is None else gate_gradient(call, x.g, terms, crossing)
-    clear_outside(call, dq, dk, dv, dscales, dg, dbeta)
-    if dscales is not None and level_scales is not None and spec.NK > 1:
-        dscales = dscales.unflatten(2, (spec.H, spec.NK)).sum(3).to(level_scales.dtype)
-    return dq, dk, dv, dscales, dg, dbeta, None if initial_state is None else dinitial
+    if not _finishes_keys(call):
+        dq, dk = finish_gradients(call, partial_dq=out.q, partial_dk=out.k, q=x.q, k=x.k)
+        out = out._replace(q=dq, k=dk)
+    clear_outside(call, out.q, out.k, out.v, out.level_scales, out.g, out.beta)
+    if out.level_scales is not None and level_scales is not None and call.tiling.NK > 1:
+        out = out._replace(level_scales=_sum_key_blocks(call, out.level_scales, like=level_scales))
+    return out._replace(initial=None) if initial_state is None else out

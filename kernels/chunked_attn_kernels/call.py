@@ -1,18 +1,16 @@
-"""The host's side of a launch: a call's sizes, its scratch tensors and the arguments all kernels share."""
+"""One call of attention as its launchers see it: its sizes, its scratch and its shared arguments."""
 
-import functools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import triton
-import triton.language as tl
-from torch import Tensor
 
-from . import config
-from .config import TILE, Spec
-
-INTERPRETED: bool = triton.knobs.runtime.interpret
+from .buffers import Buckets, Nodes, TileStates
+from .launch import Buffer, Schedule, cdiv, constant
+from .plan import TILE, Plan, Problem, Tiling
+from .settings import Tuning
 
 # The decorator of every kernel that `Call.launch` starts. T, N and U change from call to call.
 kernel = triton.jit(do_not_specialize=["T", "N", "U"])
@@ -31,125 +29,129 @@ class Rows(NamedTuple):
     stride_h: int
 
 
-class Batch(NamedTuple):
+class Packing(NamedTuple):
+    """Where sequences start in the batch, and at which position. Either may be None."""
+
     cu_seqlens: Any
     lengths: Any
 
 
-class Pool(NamedTuple):
-    """The K x VP matrices that tiles read, or their gradients. Absent parts are None."""
-
-    nodes: Any  # [chunk boundaries, H], inside segments; with the delta rule [tiles, swept, H]
-    upper: Any  # [segment boundaries, U, H]: the buckets from level `spec.UPPER` up
-    edge: Any  # [N, L, H]: the initial state, or the final state's gradient
-    written: Any = None  # [tiles, H], with the delta rule: the gradient of what each tile wrote
-
-    def buckets(self) -> "Pool":
-        return Pool(None, self.upper, self.edge)
+def batch_gap(x: Buffer) -> int:
+    B, T = x.shape[:2]
+    return x.strides[0] - T * x.strides[1] if B > 1 else 0
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
-def constant(value: Any) -> Any:
-    """A global or a tuple's field for kernels: a constexpr for the compiler, plain for the interpreter."""
-    return value if INTERPRETED else tl.constexpr(value)
-
-
-def rows(x: Tensor | None) -> Rows | None:
+def rows(x: Buffer | None) -> Rows | None:
     if x is None:
         return None
-    B, T, heads = x.shape[:3]
-    stride_b, stride_t, stride_h = x.stride()[:3]
-    gap = stride_b - T * stride_t if B > 1 else 0
-    if stride_t == x.shape[2:].numel():
+    _, stride_t, stride_h = x.strides[:3]
+    if stride_t == math.prod(x.shape[2:]):
         # A dense token stride follows from the spec. As a constant it saves a tile's address registers.
         stride_t = constant(stride_t)
-    return Rows(x, gap, stride_t, stride_h if heads > 1 else 0)
-
-
-def addressable(x: Tensor) -> Tensor:
-    """`x` itself, unless its last axis is strided or a block of its rows would outgrow 32-bit offsets."""
-    if x.dim() == 3:  # The gate is read a segment at a time.
-        fits = x.stride(1) < 2**31 // (config.SEGMENT_CHUNKS * 2 * TILE)
-    else:
-        fits = x.stride(1) < 2**31 // (2 * TILE) and (x.shape[3] == 1 or x.stride(3) == 1)
-    return x if fits else x.clone(memory_format=torch.contiguous_format)
-
-
-@functools.lru_cache(maxsize=256, typed=True)
-def as_argument(spec: Any) -> Any:
-    """A NamedTuple of settings, as one compile-time argument."""
-    return spec._make(map(constant, spec))
+    return Rows(x, batch_gap(x), stride_t, stride_h if x.shape[2] > 1 else 0)
 
 
 @dataclass(frozen=True)
 class Call:
-    spec: Spec
-    batch: Batch
+    schedule: Schedule
+    plan: Plan
+    packing: Packing
     B: int
     T: int
     N: int  # Sequences.
     scale: float
-    work: torch.dtype
-    device: torch.device
+
+    @property
+    def problem(self) -> Problem:
+        return self.plan.problem
+
+    @property
+    def tiling(self) -> Tiling:
+        return self.plan.tiling
+
+    @property
+    def operand_dtype(self) -> torch.dtype:
+        return torch.float32 if self.problem.fp32_operands else torch.bfloat16
 
     @property
     def U(self) -> int:
-        """Levels from `spec.UPPER` up that can hold anything."""
-        count = self.spec.L - self.spec.UPPER
-        if self.spec.initial:
+        """Levels from `Tiling.UPPER` up that can hold anything."""
+        count = self.problem.L - self.tiling.UPPER
+        if self.problem.initial:
             return count
-        return min(count, max(1, (max(self.T - 1, 0) // self.spec.SEGMENT).bit_length()))
+        return min(count, max(1, (max(self.T - 1, 0) // self.tiling.SEGMENT).bit_length()))
 
     @property
-    def outside(self) -> int:
+    def inherited(self) -> int:
         """Buckets that a segment may inherit."""
-        return self.spec.L if self.spec.initial else self.U
+        return self.problem.L if self.problem.initial else self.U
 
-    def slots(self, size: int) -> int:
+    def blocks(self, size: int) -> int:
         """An upper bound, from shapes alone, on the blocks of `size` positions; `locate` numbers them."""
-        if self.spec.packed and self.N > 0:
-            return self.T // size + self.N * (1 + self.spec.offset)
-        return self.N * (triton.cdiv(self.T, size) + self.spec.offset)
+        if self.problem.packed and self.N > 0:
+            return self.T // size + self.N * (1 + self.problem.offset)
+        return self.N * (cdiv(self.T, size) + self.problem.offset)
 
     def boundaries(self, size: int) -> int:
-        """Likewise for the boundaries between such blocks, which `boundary_slot` numbers."""
-        return self.B * self.T // size + 1 + self.N * self.spec.offset
+        """Likewise for the boundaries between such blocks, which `boundary_index` numbers."""
+        return self.B * self.T // size + 1 + self.N * self.problem.offset
 
-    def swept(self) -> int:
-        """Matrices for each tile and head that `swept_at` needs."""
-        if not self.spec.levels:
-            return 1
-        return self.spec.DEPTH + self.spec.L if self.spec.initial else (self.spec.DEPTH + self.U) // 2 + 1
+    @property
+    def tiles(self) -> int:
+        return self.blocks(TILE)
 
-    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device)
+    @property
+    def segments(self) -> int:
+        return self.blocks(self.tiling.SEGMENT)
 
-    def tokens(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.empty(self.B, self.T, *shape, dtype=dtype or self.work)
+    def addressable(self, x: Any) -> Any:
+        """`x` itself, unless its last axis is strided or a block of its rows would outgrow 32-bit offsets."""
+        if x is None:
+            return None
+        if len(x.shape) == 3:  # The gate is read a segment at a time.
+            fits = x.strides[1] < 2**31 // self.tiling.SEGMENT
+        else:
+            fits = x.strides[1] < 2**31 // (2 * TILE) and (x.shape[3] == 1 or x.strides[3] == 1)
+        return x if fits else self.schedule.copy(x)
 
-    def matrices(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.empty(*shape, self.spec.H, self.spec.K, self.spec.VP, dtype=dtype or self.work)
+    def per_token(self, *shape: int, dtype: torch.dtype | None = None) -> Buffer:
+        return self.schedule.empty(self.B, self.T, *shape, dtype=dtype or self.operand_dtype)
 
-    def tiles(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    def per_tile(self, *shape: int, dtype: torch.dtype = torch.float32) -> Buffer:
         """Scratch of that shape for each tile and head. `tile_at` finds it."""
-        return self.empty(self.slots(TILE), self.spec.H, *shape, dtype=dtype)
+        return self.schedule.empty(self.tiles, self.problem.H, *shape, dtype=dtype)
 
-    def state(self) -> Tensor:
-        return self.empty(self.N, self.spec.L, self.spec.H, self.spec.K, self.spec.VS)
+    def squares(self) -> Buffer:
+        """A TILE x TILE matrix for each tile and head."""
+        return self.per_tile(TILE, TILE, dtype=self.operand_dtype)
 
-    def launch(self, function: Any, programs: int, *args: Any, **constants: Any) -> None:
-        if programs == 0:
-            return
-        tuning = config.tuning(function.fn.__name__.removesuffix("_kernel"), self.spec, self.device)
-        function[(programs,)](
-            *args,
-            self.batch,
-            self.T,
-            self.N,
-            self.U,
-            as_argument(self.spec),
-            **constants,
-            num_warps=tuning.num_warps,
-            num_stages=tuning.num_stages,
-            enable_fp_fusion=True,
-        )
+    def matrices(self, *shape: int, dtype: torch.dtype | None = None) -> Buffer:
+        """A K x VP matrix for each entry of `shape` and each head. `matrix_at` finds it."""
+        H, K, VP = self.problem.H, self.problem.K, self.tiling.VP
+        return self.schedule.empty(*shape, H, K, VP, dtype=dtype or self.operand_dtype)
+
+    def state(self) -> Buffer:
+        return self.schedule.empty(self.N, self.problem.L, self.problem.H, self.problem.K, self.tiling.VS)
+
+    def totals(self) -> Buffer:
+        """For what each segment writes."""
+        return self.matrices(self.boundaries(self.tiling.SEGMENT), dtype=torch.float32)
+
+    def buckets(self, *, ends: bool) -> Buckets:
+        upper = self.matrices(self.boundaries(self.tiling.SEGMENT), self.U)
+        return Buckets(upper=upper, ends=self.matrices(self.N, self.problem.L) if ends else None)
+
+    def nodes(self) -> Nodes | None:
+        """None without causality, where a tile's one link is its sequence's final state."""
+        return Nodes(self.matrices(self.boundaries(self.tiling.CHUNK))) if self.problem.causal else None
+
+    def tile_states(self) -> TileStates:
+        links = 1
+        if self.problem.levels:  # `tile_state_at` has the layout.
+            DEPTH = self.tiling.DEPTH
+            links = DEPTH + self.problem.L if self.problem.initial else (DEPTH + self.U) // 2 + 1
+        return TileStates(self.matrices(self.tiles, links))
+
+    def launch(self, kernel: Any, programs: int, tuning: Tuning | None = None, /, **arguments: Any) -> None:
+        shared = {"packing": self.packing, "T": self.T, "N": self.N, "U": self.U, "spec": self.plan.spec}
+        self.schedule.launch(kernel, programs, tuning or self.plan.usual_tuning(), **arguments, **shared)

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from .launch import Buffer, Schedule, cdiv, power_of_2, scheduled
+from .settings import Tuning
 from .shared.links import bits_below, buckets_in_use, count_links, pop_link
 from .shared.positions import bit_length, only_if, split
 from .shared.tiles import EPSILON, inverse_norm
@@ -42,13 +42,13 @@ def _step(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
-    kept: tl.tensor,
-    strength: tl.tensor,
+    transition: tl.tensor,
+    beta: tl.tensor,
 ) -> tl.tuple:
-    """[K, columns] after the token, and what the query reads from it. `strength` is beta, or None."""
-    bucket *= kept
-    if strength is not None:
-        value = strength * (value - tl.sum(bucket * key, 0, keep_dims=True))
+    """[K, columns] after the token, and what the query reads from it. `beta` may be None."""
+    bucket *= transition
+    if beta is not None:
+        value = beta * (value - tl.sum(bucket * key, 0, keep_dims=True))
     bucket += key * value
     return bucket, tl.sum(bucket * query, 0, keep_dims=True)
 
@@ -60,7 +60,7 @@ def decode_kernel(
     q: Token,
     k: Token,
     v: Token,
-    scales: Token,
+    level_scales: Token,
     g: Token,
     beta: Token,
     slots: tl.tensor,
@@ -92,13 +92,13 @@ def decode_kernel(
         query *= inverse_norm(query, 0)
         key *= inverse_norm(key, 0)
     query *= scale
-    kept = 1.0 if g is None else tl.exp(_load(g, n, h, 0, active))
-    strength = None if beta is None else _load(beta, n, h, 0, active)
+    transition = 1.0 if g is None else tl.exp(_load(g, n, h, 0, active))
+    token_beta = None if beta is None else _load(beta, n, h, 0, active)
     base = state.ptr + row * state.stride_n + h * state.stride_h + index * state.stride_k
 
     if NORMALIZE:
         last = base + tl.full((), V, tl.int64) * state.stride_v
-        key_sum = tl.load(last, mask=in_k, other=0.0) * kept + key
+        key_sum = tl.load(last, mask=in_k, other=0.0) * transition + key
         denominator = tl.sum(key_sum * query) + EPSILON
         tl.debug_barrier()  # Several threads hold each element, and all must have read it.
         tl.store(last, key_sum, mask=in_k)
@@ -109,9 +109,11 @@ def decode_kernel(
         mask = in_k & (columns < V)
         value = _load(v, n, h, columns, only_if(columns < V, active))  # [1, BV]
         if L == 1:
-            bucket, out = _step(tl.load(pointers, mask=mask, other=0.0), query, key, value, kept, strength)
-            if scales is not None:
-                out *= _load(scales, n, h, 0, active)
+            bucket, out = _step(
+                tl.load(pointers, mask=mask, other=0.0), query, key, value, transition, token_beta
+            )
+            if level_scales is not None:
+                out *= _load(level_scales, n, h, 0, active)
         else:
             position = tl.maximum(tl.load(lengths + row, mask=active, other=0), 0)
             previous = tl.maximum(position - 1, 0)
@@ -127,8 +129,8 @@ def decode_kernel(
                 tl.debug_barrier()  # Nothing else orders the read before the writes that do not depend on it.
                 tl.store(place, 0.0, mask=only_if(mask, (level > 0) & (level < target)))
 
-            bucket, out = _step(tl.where(target == 0, merged, 0.0), query, key, value, kept, strength)
-            out *= _load(scales, n, h, 0, active)
+            bucket, out = _step(tl.where(target == 0, merged, 0.0), query, key, value, transition, token_beta)
+            out *= _load(level_scales, n, h, 0, active)
             links = buckets_in_use(position, L)
             for _ in range(count_links(links)):
                 level, links = pop_link(links)
@@ -136,8 +138,8 @@ def decode_kernel(
                 older = tl.where(
                     level == target, merged, tl.load(place, mask=only_if(mask, level > target), other=0.0)
                 )
-                older, seen = _step(older, query, key, tl.zeros_like(value), kept, strength)
-                out += seen * _load(scales, n, h, level, active)
+                older, seen = _step(older, query, key, tl.zeros_like(value), transition, token_beta)
+                out += seen * _load(level_scales, n, h, level, active)
                 tl.store(place, older, mask=mask)
         tl.store(pointers, bucket, mask=mask)
         if NORMALIZE:
@@ -156,48 +158,67 @@ def count_token_kernel(
     tl.store(lengths + row * stride, tl.load(lengths + row * stride, mask=active, other=0) + 1, mask=active)
 
 
-def _token(x: Tensor | None) -> Token | None:
-    return None if x is None else Token(x, x.stride(0), x.stride(1), x.stride(2) if x.dim() == 3 else 0)
+def _token(x: Buffer | None) -> Token | None:
+    return None if x is None else Token(x, *x.strides[:2], x.strides[2] if len(x.shape) == 3 else 0)
 
 
+@scheduled
 def decode(
-    state: Tensor,
-    lengths: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    level_scales: Tensor | None,
-    g: Tensor | None,
-    beta: Tensor | None,
-    slots: Tensor | None,
+    schedule: Schedule,
+    state: Buffer,
+    lengths: Buffer | None,
+    q: Buffer,
+    k: Buffer,
+    v: Buffer,
+    level_scales: Buffer | None,
+    g: Buffer | None,
+    beta: Buffer | None,
+    slots: Buffer | None,
     *,
     scale: float,
     normalize: bool,
     qk_l2norm: bool,
-) -> Tensor:
+) -> Buffer:
     (N, G, K), (H, V), (pool_rows, L) = q.shape, v.shape[1:], state.shape[:2]
-    o = torch.empty(N, H, V, dtype=v.dtype, device=v.device)
-    if N == 0:
-        return o
+    o, slots = schedule.empty(N, H, V, dtype=v.dtype), schedule.dense(slots)
     # At least 2,048 elements, so that no two threads hold the same one of a bucket that changes in place.
-    KP = max(64, triton.next_power_of_2(K))
+    KP = max(64, power_of_2(K))
     BV = max(8, min(32, 4096 // KP))
-    slots = None if slots is None else slots.contiguous()
-    decode_kernel[(N * H * (1 if normalize else triton.cdiv(V, BV)),)](
-        State(state, *state.stride()),
-        None if lengths is None else lengths.contiguous(),
-        *map(_token, (q, k, v, level_scales, g, beta)),
-        slots,
-        o,
-        float(scale),
-        pool_rows,
-        *(H, G, K, V, L, KP, BV, normalize, qk_l2norm),
-        num_warps=4,
-        num_stages=1,
-        enable_fp_fusion=True,
+    schedule.launch(
+        decode_kernel,
+        N * H * (1 if normalize else cdiv(V, BV)),
+        Tuning(warps=4, stages=1),
+        state=State(state, *state.strides),
+        lengths=schedule.dense(lengths),
+        q=_token(q),
+        k=_token(k),
+        v=_token(v),
+        level_scales=_token(level_scales),
+        g=_token(g),
+        beta=_token(beta),
+        slots=slots,
+        o=o,
+        scale=float(scale),
+        pool_rows=pool_rows,
+        H=H,
+        G=G,
+        K=K,
+        V=V,
+        L=L,
+        KP=KP,
+        BV=BV,
+        NORMALIZE=normalize,
+        L2NORM=qk_l2norm,
     )
     if lengths is not None:
-        count_token_kernel[(triton.cdiv(N, 128),)](
-            lengths, lengths.stride(0), slots, N, pool_rows, num_warps=4, enable_fp_fusion=True
+        schedule.launch(
+            count_token_kernel,
+            cdiv(N, 128),
+            Tuning(warps=4, stages=1),
+            lengths=lengths,
+            stride=lengths.strides[0],
+            slots=slots,
+            N=N,
+            pool_rows=pool_rows,
         )
     return o

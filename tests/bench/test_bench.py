@@ -251,26 +251,25 @@ def test_transformers_computes_the_same_function():
 def test_the_sweep_applies_each_candidate_and_names_winners(monkeypatch):
     from triton.runtime.errors import OutOfResources
 
-    from chunked_attn_kernels import call, config
+    from chunked_attn_kernels import current_settings, launch
 
-    launch, seen, kernels = call.Call.launch, set(), []
+    through_triton, seen, kernels = launch.launch_through_triton, set(), []
 
-    def watched(self, function, *args, **constants):
-        kernel = function.fn.__name__.removesuffix("_kernel")
-        warps, stages = config.tuning(kernel, self.spec, self.device)[:2]
-        kernels.append(kernel)
-        if kernel == kernels[0] and stages == 7:
+    def watched(kernel, programs, arguments):
+        kernels.append(kernel.fn.__name__.removesuffix("_kernel"))
+        if kernels[-1] == kernels[0] and arguments["num_stages"] == 7:
             raise OutOfResources(2, 1, "shared memory")
-        seen.add((warps, stages, self.spec.SEGMENT // self.spec.CHUNK))
-        launch(self, function, *args, **constants)
+        spec = arguments["spec"]
+        seen.add((arguments["num_warps"], arguments["num_stages"], spec.SEGMENT // spec.CHUNK))
+        through_triton(kernel, programs, arguments)
 
-    monkeypatch.setattr(call.Call, "launch", watched)
-    before = config.tuning, config.SEGMENT_CHUNKS
-    contenders = ("triton", "warps=2,stages=7", "SEGMENT_CHUNKS=2")
+    monkeypatch.setattr(launch, "launch_through_triton", watched)
+    before = current_settings()
+    contenders = ("triton", "warps=2,stages=7", "segment_chunks=2")
     rows = measured(sweep.Sweep("gated", SMALL._replace(B=1, T=9, G=1, H=1), contenders=contenders))
     assert statuses(rows) == {"timed"}
-    assert (config.tuning, config.SEGMENT_CHUNKS) == before
-    assert (2, 7, before[1]) in seen and 2 in {segment for *_, segment in seen}
+    assert current_settings() == before
+    assert (2, 7, before.segment_chunks) in seen and 2 in {segment for *_, segment in seen}
     today, candidate, _ = (row["kernel_ms"] for row in rows.values())
     assert set(today) - set(candidate) == {kernels[0]}
 

@@ -17,8 +17,9 @@ kernels = pytest.importorskip("chunked_attn_kernels")
 
 
 @pytest.fixture(autouse=True)
-def short_segments(as_on_a_gpu, monkeypatch):
-    monkeypatch.setattr(kernels.config, "SEGMENT_CHUNKS", 2)
+def short_segments(as_on_a_gpu):
+    with kernels.override(segment_chunks=2):
+        yield
 
 
 @triton.jit

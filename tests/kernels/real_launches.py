@@ -7,12 +7,14 @@ first call is Triton's ordinary launch, so the second must repeat it with its ow
 import struct
 import sys
 from functools import partial
+from unittest import mock
 
 import checkout  # noqa: F401
 import torch
 import triton
 from helpers import GATED, PER_TOKEN, attend, cotangents, make_call, run, step_arguments, values_of
 from triton.backends.nvidia.driver import CudaLauncher
+from triton.runtime.jit import JITFunction
 
 from bench import stand_in
 from chunked_attn import decode_step, nn
@@ -103,6 +105,24 @@ def check_twice(name, call):
     print(f"{name}: {' '.join(launch.function.name for launch in first)}", flush=True)
 
 
+def check_shortcut(call):
+    """A cached launch leaves Triton's Python out, unless a profiler listens or the version is unknown."""
+    from chunked_attn_kernels import launch
+
+    def ordinary_launches():
+        with mock.patch.object(JITFunction, "run", autospec=True, side_effect=JITFunction.run) as ordinary:
+            count = len(observed(call)[0])
+        return ordinary.call_count / count
+
+    assert ordinary_launches() == 0
+    with mock.patch.object(launch, "DIRECT_LAUNCH", False):
+        assert ordinary_launches() == 1
+    heard = []
+    triton.knobs.runtime.launch_enter_hook.add(heard.append)
+    assert ordinary_launches() == 1 and heard
+    triton.knobs.runtime.launch_enter_hook.remove(heard.append)
+
+
 def operator(variant, *, backward, scale=0.3, **options):
     call = make_call(variant, **SHAPE | options, scale=scale, backend="triton")
     tensors = {name: call[name] for name in (*PER_TOKEN, "cu_seqlens") if name in call}
@@ -171,5 +191,10 @@ MORE = {
 if __name__ == "__main__":
     stand_in.install()
     triton.runtime.driver.active.launcher_cls = Launcher
+    # With any compile hook set, as vLLM sets one, Triton writes each kernel's constants as JSON.
+    compiled = []
+    triton.knobs.runtime.jit_post_compile_hook = lambda **event: compiled.append(event)
     for name, call in (CASES | MORE if "--all" in sys.argv else CASES).items():
         check_twice(name, call)
+    assert compiled
+    check_shortcut(CASES["plain"])

@@ -1,4 +1,4 @@
-"""Kernel routes that the shapes of the other tests do not choose, and the triangular inverse on its own."""
+"""Which route a call takes, the routes that other tests' shapes do not choose, and the triangular inverse."""
 
 import pytest
 import torch
@@ -9,19 +9,77 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from chunked_attn_kernels import config  # noqa: E402
+from chunked_attn_kernels import intercepted, override  # noqa: E402
 from chunked_attn_kernels.delta.solve import invert  # noqa: E402
+from chunked_attn_kernels.launch import launch_through_triton  # noqa: E402
+
+# Each route's launches with a gate and both states, forward and then backward.
+ROUTES = {
+    "decay_scan": (
+        "gate_sums build_nodes final_writes carry scan",
+        "gate_sums build_nodes carry link_gradients carry_gradient scan scan scan gate_gradient",
+    ),
+    "decay_mixed": (
+        "gate_sums build_nodes final_writes carry scan",
+        "gate_sums build_nodes carry link_gradients carry_gradient query_key_gradient query_key_gradient "
+        "gate_gradient",
+    ),
+    "decay_tree": (
+        "gate_sums build_nodes final_writes carry read",
+        "gate_sums build_nodes carry link_gradients carry_gradient query_key_gradient query_key_gradient "
+        "gate_gradient",
+    ),
+    "delta_scan": (
+        "gate_sums solve segment_summaries final_summaries carry scan",
+        "gate_sums solve segment_summaries carry sweep sweep_gradient carry_gradient sweep_gradient "
+        "flat_gradient gate_gradient",
+    ),
+    "delta_tree": (
+        "gate_sums solve segment_summaries final_summaries carry sweep read",
+        "gate_sums solve segment_summaries carry sweep sweep_gradient carry_gradient sweep_gradient "
+        "query_key_gradient transition_gradient solve_gradient key_gradient read gate_gradient",
+    ),
+}
+
+
+def checked(call, settings=None, **options):
+    """`check` on the kernels. Returns the route that ran, and the names of its launches."""
+    names, routes = [], set()
+
+    def record(kernel, programs, arguments):
+        names.append(kernel.fn.__name__.removesuffix("_kernel"))
+        routes.add(arguments["spec"].route)
+        launch_through_triton(kernel, programs, arguments)
+
+    with torch.autograd.set_multithreading_enabled(False), override(**settings or {}), intercepted(record):
+        check(call, "triton", **options)
+    return routes, names
+
+
+@pytest.mark.parametrize(
+    ("route", "variant", "sizes"),
+    [
+        ("decay_scan", "gated", {}),
+        ("decay_mixed", "gated", {"H": 2}),
+        ("decay_tree", "log_gated", {}),
+        ("delta_scan", "gated_delta", {}),
+        ("delta_tree", "log_gated_delta", {}),
+    ],
+)
+def test_each_route_makes_its_launches_and_no_others(route, variant, sizes, device):
+    routes, names = checked(make_call(variant, device, T=9, seen=0, **sizes))
+    assert (routes, names) == ({route}, " ".join(ROUTES[route]).split())
 
 
 @pytest.mark.parametrize(
     ("variant", "options"),
     [*[(variant, {}) for variant in FLAT], ("gated", {"normalize": True, "chunk_size": 128})],
 )
-def test_flat_state_too_large_to_scan(variant, options, device, monkeypatch):
+def test_flat_state_too_large_to_scan(variant, options, device):
     """Large heads read nodes, as the log-linear operator does."""
-    monkeypatch.setattr(config, "MAX_SCAN_WIDTH", 0)
     call = make_call(variant, device, packed=[530, 0, 70], seen=0, **({"chunk_size": 64} | options))
-    check(call, "triton", segment=4)
+    routes, _ = checked(call, {"max_scan_width": 0}, segment=4)
+    assert routes == {"delta_tree" if "beta" in call else "decay_tree"}
 
 
 @pytest.mark.parametrize(
@@ -32,14 +90,12 @@ def test_flat_state_too_large_to_scan(variant, options, device, monkeypatch):
         ("gated", {"chunk_size": 64, "normalize": True}),
     ],
 )
-def test_dv_in_a_pass_of_its_own(variant, options, device, monkeypatch):
+def test_dv_in_a_pass_of_its_own(variant, options, device):
     """As for heads too large to take it with dk."""
-    monkeypatch.setattr(config, "JOIN_DV", False)
-    check(
-        make_call(variant, device, H=2, packed=[300, 0, 70], seen=[37, 5, 200], **options),
-        "triton",
-        segment=2,
-    )
+    call = make_call(variant, device, H=2, packed=[300, 0, 70], seen=[37, 5, 200], **options)
+    _, names = checked(call, {"join_dv": False}, segment=2)
+    after_dk = names[len(names) - names[::-1].index("query_key_gradient")]
+    assert after_dk == ("read" if "level_scales" in call else "scan")
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
@@ -49,7 +105,8 @@ def test_dv_in_a_pass_of_its_own(variant, options, device, monkeypatch):
 )
 def test_widest_scan(variant, options, dtype, device):
     call = make_call(variant, device, T=200, K=100, V=72, seen=0, dtype=DTYPES[dtype], **options)
-    check(call, "triton", segment=2, chunk_size=64)
+    routes, _ = checked(call, segment=2, chunk_size=64)
+    assert routes & {"decay_scan", "decay_mixed", "delta_scan"}
 
 
 @pytest.mark.parametrize(
@@ -70,7 +127,8 @@ def test_l2_norm_folded_into_the_delta_rule(variant, dtype, options, device):
         call[name] *= (2.0 ** torch.randint(-3, 9, (*call[name].shape[:3], 1), generator=generator)).to(
             device
         )
-    check(call, "triton", segment=2, chunk_size=64)
+    routes, names = checked(call, segment=2, chunk_size=64)
+    assert routes == {"delta_scan"} and "l2norm" not in names
 
 
 @triton.jit

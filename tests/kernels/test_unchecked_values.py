@@ -72,10 +72,9 @@ def test_no_sequence_at_all():
 def test_a_stray_access_would_be_seen(monkeypatch):
     from chunked_attn_kernels.call import Call
 
-    slots = Call.slots
-    monkeypatch.setattr(Call, "tiles", lambda call, *shape: call.empty(slots(call, 64) - 1, 1, *shape))
+    monkeypatch.setattr(Call, "per_tile", lambda call, *shape: call.schedule.empty(call.tiles - 1, 1, *shape))
     with pytest.raises(strict.OutOfBounds):
-        both_passes("gated", [200, -1, T])
+        both_passes("gated", [200, -1, T], scale=0.123)  # A scale of its own, since schedules are cached.
 
 
 def decode(variant, lengths, slots):

@@ -6,7 +6,6 @@ Interpreted kernels cannot be compiled, so the test runs this file as a script.
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -22,22 +21,17 @@ def test_every_branch_compiles():
     assert len(set(done.stdout.split())) == 6
 
 
-def compile_launch(kernel, grid):
+def compile_launch(kernel, programs, arguments):
     from bench.audit.binaries import TARGETS, compile_binary, faults, specialise
 
-    def launch(*args, **kwargs):
-        binary = compile_binary(specialise(kernel, TARGETS["sm_90"], args, kwargs))
-        assert not isinstance(binary, str), binary
-        assert not faults(binary, TARGETS["sm_90"], sixteen_bit=True)
-        print(kernel.fn.__name__)
-
-    return launch
+    binary = compile_binary(specialise(kernel, TARGETS["sm_90"], arguments))
+    assert not isinstance(binary, str), binary
+    assert not faults(binary, TARGETS["sm_90"], sixteen_bit=True)
+    print(kernel.fn.__name__)
 
 
 def main():
-    from triton.runtime.jit import KernelInterface
-
-    from chunked_attn_kernels import layers
+    from chunked_attn_kernels import intercepted, layers
 
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -45,7 +39,7 @@ def main():
     # An integer argument of 1 becomes a constant, which has none of a tensor's methods.
     one, x, weight = empty(1, 1, 1), empty(1, 9, 48), empty(48, 3, dtype=torch.float32)
     bounds, history = empty(2, dtype=torch.int64), empty(1, 2, 48, dtype=torch.float32)
-    with mock.patch.object(KernelInterface, "__getitem__", compile_launch):
+    with intercepted(compile_launch):
         for call in ((one, one[0], None, None, None, "identity"), (x, weight, None, history, bounds, "silu")):
             layers.conv_forward(*call)
             layers.conv_backward(call[0], *call)

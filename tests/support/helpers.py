@@ -7,7 +7,6 @@ A call is a dict of keyword arguments. It goes to `log_linear_attention` if it h
 from contextlib import nullcontext
 from itertools import accumulate
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -206,7 +205,9 @@ def segments_of(chunks, backend):
     """Shorten the kernels' segments, so that a short sequence has several."""
     if chunks is None or backend != "triton":
         return nullcontext()
-    return mock.patch("chunked_attn_kernels.config.SEGMENT_CHUNKS", chunks)
+    from chunked_attn_kernels import override
+
+    return override(segment_chunks=chunks)
 
 
 def check(call, backend, *, final=True, grads=None, limits=None, floor=0.0, segment=None, **options):

@@ -2,6 +2,6 @@
 
 A tile's transition is now a K x K matrix, P = exp(G_last) I - K_dᵀ R K_g, with R = inverse * diag(beta),
 K_g = k exp(G) and K_d = k exp(G_last - G). So a link cannot reach a tile by a scalar decay: it is swept
-through the segment, and each tile gets its own copy in `Pool.nodes`. The gradient pool holds, in the same
-place, the gradient of that copy after the tile. The linear-attention kernels do the rest.
+through the segment, and each tile gets its own copy in `TileStates`. The linear-attention kernels do
+the rest.
 """

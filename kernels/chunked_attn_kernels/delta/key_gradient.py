@@ -1,14 +1,14 @@
 """dq and dk of a tile from all that the other gradient kernels left, summed over a block of heads."""
 
 import triton.language as tl
-from torch import Tensor
 
-from .. import config
-from ..call import Batch, Call, Rows, kernel, rows
-from ..gate_gradient import store_terms
+from ..buffers import Gradients, Inputs
+from ..call import Call, Packing, Rows, kernel, rows
+from ..gate.gradient import store_dg_parts
+from ..launch import Buffer
 from ..shared.positions import TILE, locate, split
-from ..shared.tiles import dot, group_of, load_tile, store_tile
-from .transition import Solved, load_square, tile_factors
+from ..shared.tiles import dot, group_of, load_square, load_tile, store_tile
+from .transition import Solved, tile_factors
 
 
 @kernel
@@ -22,17 +22,18 @@ def key_gradient_kernel(
     dk: Rows,
     dqk: tl.tensor,
     dkk: tl.tensor,
+    scores: tl.tensor,
     solved: Solved,
-    terms: tl.tensor,
-    batch: Batch,
+    dg_parts: tl.tensor,
+    packing: Packing,
     T: tl.tensor,
     N: tl.tensor,
     U: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
-    rest, block = split(tl.program_id(0), spec.PLANES - 1)
-    slot, head_block = split(rest, spec.H // spec.HB)
-    seq, start, spare = locate(slot, TILE, batch, T, N, spec)
+    rest, block = split(tl.program_id(0), spec.DG_PARTS - 1)
+    block_index, head_block = split(rest, spec.H // spec.HB)
+    seq, start, spare = locate(block_index, TILE, packing, T, N, spec)
     if spare:
         return
     column = block * TILE
@@ -44,27 +45,27 @@ def key_gradient_kernel(
 
     for member in range(spec.HB):
         h = head_block * spec.HB + member
-        beta, since, until = tile_factors(solved, seq, h, start, spec)
+        beta, from_start, to_end = tile_factors(solved, seq, h, start, spec)
         dmoved = load_tile(dqueries, seq, h, start, column, TILE, spec.K)
-        part = dmoved * since[:, None]
+        part = dmoved * from_start[:, None]
         read = tl.sum(part * queries, 1)
         dq_sum = dot(load_square(dqk, seq, h, start, spec, False), keys, dq_sum + part, spec)
 
         # K_g
         tile = load_tile(dw, seq, h, start, column, TILE, spec.K)
         part = dot(load_square(solved.inverse, seq, h, start, spec, True), tile, None, spec) * -beta[:, None]
-        part = (
-            dot(load_square(solved.scores, seq, h, start, spec, True), dmoved, part, spec) * -since[:, None]
-        )
+        part = dot(load_square(scores, seq, h, start, spec, True), dmoved, part, spec) * -from_start[:, None]
         read += tl.sum(part * keys, 1)
         dk_sum += part
 
         # K_d
         tile = load_tile(ex, seq, h, start, column, TILE, spec.K) * beta[:, None]
-        part = dot(load_square(solved.inverse, seq, h, start, spec, False), tile, None, spec) * until[:, None]
+        part = (
+            dot(load_square(solved.inverse, seq, h, start, spec, False), tile, None, spec) * to_end[:, None]
+        )
         if spec.gated:
-            store_terms(terms, seq, h, start, block, read, None, None, spec)
-            store_terms(terms, seq, h, start, block, tl.sum(part * keys, 1), None, 0.0, spec)
+            store_dg_parts(dg_parts, seq, h, start, block, read, None, None, spec)
+            store_dg_parts(dg_parts, seq, h, start, block, tl.sum(part * keys, 1), None, 0.0, spec)
 
         dk_sum = dot(load_square(dqk, seq, h, start, spec, True), queries, dk_sum + part, spec)
         dk_sum = dot(load_square(dkk, seq, h, start, spec, False), keys, dk_sum, spec)
@@ -74,9 +75,32 @@ def key_gradient_kernel(
 
 
 def key_gradient(
-    call: Call, tokens: tuple[Tensor, ...], dqk: Tensor, dkk: Tensor, solved: Solved, terms: Tensor | None
+    call: Call,
+    x: Inputs,
+    *,
+    solved: Solved,
+    scores: Buffer,
+    dqueries: Buffer,
+    dw: Buffer,
+    ex: Buffer,
+    dqk: Buffer,
+    dkk: Buffer,
+    out: Gradients,
+    dg_parts: Buffer | None,
 ) -> None:
-    """`tokens` are the kernel's tensors from q to dk. The last two are filled."""
-    spec = call.spec
-    programs = call.slots(config.TILE) * (spec.H // spec.HB) * (spec.PLANES - 1)
-    call.launch(key_gradient_kernel, programs, *map(rows, tokens), dqk, dkk, solved, terms)
+    call.launch(
+        key_gradient_kernel,
+        call.tiles * (call.problem.H // call.tiling.HB) * (call.tiling.DG_PARTS - 1),
+        q=rows(x.q),
+        k=rows(x.k),
+        dqueries=rows(dqueries),
+        dw=rows(dw),
+        ex=rows(ex),
+        dq=rows(out.q),
+        dk=rows(out.k),
+        dqk=dqk,
+        dkk=dkk,
+        scores=scores,
+        solved=solved,
+        dg_parts=dg_parts,
+    )

@@ -1,16 +1,24 @@
 """Back through a tile's triangular solve: dbeta, and the gradients of q kᵀ and k kᵀ."""
 
 import triton.language as tl
-from torch import Tensor
 
-from .. import config
-from ..call import Batch, Call, Rows, kernel, rows
-from ..gate_gradient import inner_pairs, store_terms
+from ..buffers import Inputs
+from ..call import Call, Packing, Rows, kernel, rows
+from ..gate.gradient import inner_pairs, store_dg_parts
+from ..launch import Buffer
 from ..shared.positions import TILE, locate, split
-from ..shared.tiles import dot, group_of, key_products, store_scalars, tile_at, value_products
+from ..shared.tiles import (
+    dot,
+    group_of,
+    key_products,
+    load_square,
+    store_scalars,
+    store_square,
+    tile_at,
+    value_products,
+)
 from ..shared.weights import decayed, scaled, tile_decay, within_level
-from .solve import squares
-from .transition import Solved, load_square, store_square, tile_factors
+from .transition import Solved, tile_factors
 
 
 @kernel
@@ -19,7 +27,7 @@ def solve_gradient_kernel(
     k: Rows,
     v: Rows,
     do: Rows,
-    scales: Rows,
+    level_scales: Rows,
     solved: Solved,
     sums: tl.tensor,
     dqueries: Rows,
@@ -28,26 +36,32 @@ def solve_gradient_kernel(
     dqk: tl.tensor,
     dkk: tl.tensor,
     dbeta: Rows,
-    terms: tl.tensor,
+    dg_parts: tl.tensor,
     scale: float,
-    batch: Batch,
+    packing: Packing,
     T: tl.tensor,
     N: tl.tensor,
     U: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
-    slot, h = split(tl.program_id(0), spec.H)
-    seq, start, spare = locate(slot, TILE, batch, T, N, spec)
+    block_index, h = split(tl.program_id(0), spec.H)
+    seq, start, spare = locate(block_index, TILE, packing, T, N, spec)
     if spare:
         return
     group = group_of(h, spec)
-    beta, since, until = tile_factors(solved, seq, h, start, spec)
+    beta, from_start, to_end = tile_factors(solved, seq, h, start, spec)
 
     # Only the lower triangle of each tile counts. A = A₀ R, and the moved queries hold -A K_g.
     dscores = scaled(
-        value_products(v, do, seq, h, start, start, spec, False) * scale, scales, seq, h, start, spec, False
+        value_products(v, do, seq, h, start, start, spec, False) * scale,
+        level_scales,
+        seq,
+        h,
+        start,
+        spec,
+        False,
     )
-    dscores -= key_products(dqueries, h, start, k, group, start, seq, spec) * since[None, :]
+    dscores -= key_products(dqueries, h, start, k, group, start, seq, spec) * from_start[None, :]
     dplain = dot(dscores * beta[None, :], load_square(solved.inverse, seq, h, start, spec, True), None, spec)
     dplain = decayed(dplain, sums, seq, h, start, spec, False)
     store_square(dqk, seq, h, start, dplain, spec)
@@ -58,7 +72,7 @@ def solve_gradient_kernel(
     plain = decayed(
         key_products(k, group, start, q, group, start, seq, spec), sums, seq, h, start, spec, True
     )
-    dr = dot(plain, dscores, key_products(k, group, start, ex, h, start, seq, spec) * until[:, None], spec)
+    dr = dot(plain, dscores, key_products(k, group, start, ex, h, start, seq, spec) * to_end[:, None], spec)
     by_column = tl.sum(dr * load_square(solved.inverse, seq, h, start, spec, False), 0)
 
     transposed = load_square(solved.inverse, seq, h, start, spec, True)
@@ -74,36 +88,42 @@ def solve_gradient_kernel(
         for block in range(spec.NK):
             trace += tl.load(tile_at(traces, seq, h, start, spec.NK, spec) + block)
         trace *= tile_decay(sums, seq, h, start, spec)
-        store_terms(terms, seq, h, start, spec.PLANES - 1, by_token, None, None, spec)
-        store_terms(terms, seq, h, start, spec.PLANES - 1, tl.zeros_like(by_token), None, trace, spec)
+        store_dg_parts(dg_parts, seq, h, start, spec.DG_PARTS - 1, by_token, None, None, spec)
+        store_dg_parts(dg_parts, seq, h, start, spec.DG_PARTS - 1, tl.zeros_like(by_token), None, trace, spec)
 
 
 def solve_gradient(
     call: Call,
-    inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None],
+    x: Inputs,
+    *,
+    do: Buffer,
     solved: Solved,
-    sums: Tensor | None,
-    dqueries: Tensor,
-    ex: Tensor,
-    traces: Tensor | None,
-    dbeta: Tensor,
-    terms: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """`inputs` are q, k, v, do and the level scales. Fills `dbeta`; returns d(q kᵀ) and d(k kᵀ)."""
-    spec = call.spec
-    dqk, dkk = squares(call), squares(call)
-
-    arguments = (
-        solved,
-        sums,
-        rows(dqueries),
-        rows(ex),
-        traces,
-        dqk,
-        dkk,
-        rows(dbeta),
-        terms,
-        call.scale,
+    sums: Buffer | None,
+    dqueries: Buffer,
+    ex: Buffer,
+    traces: Buffer | None,
+    dbeta: Buffer | None,
+    dg_parts: Buffer | None,
+) -> tuple[Buffer, Buffer]:
+    """Fills `dbeta`, and returns the gradients of q kᵀ and k kᵀ."""
+    dqk, dkk = call.squares(), call.squares()
+    call.launch(
+        solve_gradient_kernel,
+        call.tiles * call.problem.H,
+        q=rows(x.q),
+        k=rows(x.k),
+        v=rows(x.v),
+        do=rows(do),
+        level_scales=rows(x.level_scales),
+        solved=solved,
+        sums=sums,
+        dqueries=rows(dqueries),
+        ex=rows(ex),
+        traces=traces,
+        dqk=dqk,
+        dkk=dkk,
+        dbeta=rows(dbeta),
+        dg_parts=dg_parts,
+        scale=call.scale,
     )
-    call.launch(solve_gradient_kernel, call.slots(config.TILE) * spec.H, *map(rows, inputs), *arguments)
     return dqk, dkk

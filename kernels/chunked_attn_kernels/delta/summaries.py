@@ -1,13 +1,13 @@
 """For the carry: each segment's total and transition, and the last one's writes into each final bucket."""
 
-import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..call import Batch, Call, Rows, kernel, rows
-from ..shared.positions import TILE, block_range, boundary_slot, bucket_range, locate, sequence, split
+from ..buffers import Inputs
+from ..call import Call, Packing, Rows, kernel, rows
+from ..launch import Buffer, cdiv
+from ..shared.positions import TILE, block_range, boundary_index, bucket_range, locate, sequence, split
 from ..shared.tiles import matrix_at
-from .transition import Solved, advance, segment_transition, store_swept
+from .transition import Solved, advance, segment_transition, store_swept, sweep_tuning
 
 
 @kernel
@@ -18,7 +18,7 @@ def segment_summaries_kernel(
     sums: tl.tensor,
     totals: tl.tensor,
     transitions: tl.tensor,
-    batch: Batch,
+    packing: Packing,
     T: tl.tensor,
     N: tl.tensor,
     U: tl.tensor,
@@ -26,8 +26,8 @@ def segment_summaries_kernel(
 ) -> None:
     # The transition is what becomes of the identity if nothing is written: K more columns of the same sweep.
     rest, block = split(tl.program_id(0), spec.SWEEPS + (spec.K + spec.SV - 1) // spec.SV)
-    slot, h = split(rest, spec.H)
-    seq, segment, spare = locate(slot, spec.SEGMENT, batch, T, N, spec)
+    block_index, h = split(rest, spec.H)
+    seq, segment, spare = locate(block_index, spec.SEGMENT, packing, T, N, spec)
     lo, hi = block_range(seq, segment, spec.SEGMENT)
     transition, needed = segment_transition(transitions, seq, h, lo, hi, spec)
     is_total = block < spec.SWEEPS
@@ -42,7 +42,7 @@ def segment_summaries_kernel(
             state, k, v, solved, sums, seq, h, start, column, (lo, tl.where(is_total, hi, lo)), spec
         )
     if is_total:
-        total = matrix_at(totals, boundary_slot(seq, hi, spec.SEGMENT, spec), h, spec, spec.VP)
+        total = matrix_at(totals, boundary_index(seq, hi, spec.SEGMENT, spec), h, spec, spec.VP)
         store_swept(total, column, state, True, spec, spec.VP)
     else:
         store_swept(transition, column, state, True, spec, spec.K)
@@ -55,7 +55,7 @@ def final_summaries_kernel(
     solved: Solved,
     sums: tl.tensor,
     final: tl.tensor,
-    batch: Batch,
+    packing: Packing,
     T: tl.tensor,
     N: tl.tensor,
     U: tl.tensor,
@@ -64,7 +64,7 @@ def final_summaries_kernel(
     rest, block = split(tl.program_id(0), spec.SWEEPS)
     rest, h = split(rest, spec.H)
     n, level = split(rest, spec.L)
-    seq = sequence(n, batch, T, spec)
+    seq = sequence(n, packing, T, spec)
     lo, hi = bucket_range(seq, level, spec)
 
     state = tl.zeros((spec.SV, spec.KP), tl.float32)
@@ -74,37 +74,36 @@ def final_summaries_kernel(
     store_swept(target, block * spec.SV, state, True, spec, spec.VS)
 
 
-def segment_summaries(
-    call: Call, k: Tensor, v: Tensor, solved: Solved, sums: Tensor | None, totals: Tensor
-) -> Tensor:
-    """Fills `totals`, and returns the transitions."""
-    spec = call.spec
-    segments = call.slots(spec.SEGMENT)
-    transitions = call.empty(segments, spec.H, spec.K, spec.K)
-    programs = segments * spec.H * (spec.SWEEPS + triton.cdiv(spec.K, spec.SV))
+def segment_summaries(call: Call, x: Inputs, *, solved: Solved, sums: Buffer | None) -> tuple[Buffer, Buffer]:
+    """The totals and the transitions."""
+    H, K = call.problem.H, call.problem.K
+    totals, transitions = call.totals(), call.schedule.empty(call.segments, H, K, K)
     call.launch(
         segment_summaries_kernel,
-        programs,
-        rows(k),
-        rows(v),
-        solved._replace(scores=None),
-        sums,
-        totals,
-        transitions,
+        call.segments * H * (call.tiling.SWEEPS + cdiv(K, call.tiling.SV)),
+        sweep_tuning(call),
+        k=rows(x.k),
+        v=rows(x.v),
+        solved=solved,
+        sums=sums,
+        totals=totals,
+        transitions=transitions,
     )
-    return transitions
+    return totals, transitions
 
 
-def final_summaries(call: Call, k: Tensor, v: Tensor, solved: Solved, sums: Tensor | None) -> Tensor:
-    spec = call.spec
-    final = call.state()
+def final_summaries(
+    call: Call, x: Inputs, *, solved: Solved, sums: Buffer | None, final: Buffer | None
+) -> None:
+    if final is None:
+        return
     call.launch(
         final_summaries_kernel,
-        call.N * spec.L * spec.H * spec.SWEEPS,
-        rows(k),
-        rows(v),
-        solved._replace(scores=None),
-        sums,
-        final,
+        call.N * call.problem.L * call.problem.H * call.tiling.SWEEPS,
+        sweep_tuning(call),
+        k=rows(x.k),
+        v=rows(x.v),
+        solved=solved,
+        sums=sums,
+        final=final,
     )
-    return final

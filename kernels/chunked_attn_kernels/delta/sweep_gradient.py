@@ -5,12 +5,13 @@ complete gradient at the segment's end, it leaves the gradient after each tile, 
 """
 
 import triton.language as tl
-from torch import Tensor
 
-from ..call import Batch, Call, Pool, Rows, kernel, rows
-from ..shared.links import bucket_at, store_bucket_gradient, swept_at
-from ..shared.positions import TILE, block_range, tile_slot
-from ..shared.tiles import matrix_at, store_tile
+from ..buffers import Buckets, Inputs, TileStates
+from ..call import Call, Packing, Rows, kernel, rows
+from ..launch import Buffer
+from ..shared.links import bucket_at, store_bucket_gradient, tile_state_at
+from ..shared.positions import TILE, block_range, tile_index
+from ..shared.tiles import as_operand, matrix_at, store_tile
 from .sweep import locate_sweep, sweeps
 from .transition import Solved, level_seen, load_swept, retreat, store_swept
 
@@ -20,21 +21,24 @@ def sweep_gradient_kernel(
     queries: Rows,
     k: Rows,
     do: Rows,
-    scales: Rows,
+    level_scales: Rows,
+    scores: tl.tensor,
     solved: Solved,
     sums: tl.tensor,
-    dpool: Pool,
+    dbuckets: Buckets,
+    dstates: tl.tensor,
+    dwrites: tl.tensor,
     dinitial: tl.tensor,
     derrors: Rows,
     scale: float,
-    batch: Batch,
+    packing: Packing,
     T: tl.tensor,
     N: tl.tensor,
     U: tl.tensor,
     spec: tl.constexpr,
     CARRIED: tl.constexpr,
 ) -> None:
-    seq, h, column, link, lo, hi, spare = locate_sweep(batch, T, N, U, spec)
+    seq, h, column, link, lo, hi, spare = locate_sweep(packing, T, N, U, spec)
     if not CARRIED:
         spare |= (link < spec.DEPTH) | ~((lo > seq.first) | spec.initial)
     if spare:
@@ -42,7 +46,7 @@ def sweep_gradient_kernel(
     _, end = block_range(seq, lo, spec.SEGMENT)
     if CARRIED:
         bucket = bucket_at(
-            dpool, seq, h, end, level_seen(tl.minimum(end, seq.end - 1), link, lo, spec), U, spec
+            dbuckets, seq, h, end, level_seen(tl.minimum(end, seq.end - 1), link, lo, spec), U, spec
         )
         gradient = load_swept(bucket, column, (end < seq.end) | spec.final, spec)
     else:
@@ -53,7 +57,7 @@ def sweep_gradient_kernel(
         start = (last - step) * TILE
         if CARRIED:
             store_swept(
-                swept_at(dpool.nodes, seq, h, start, link, U, spec),
+                tile_state_at(dstates, seq, h, start, link, U, spec),
                 column,
                 gradient,
                 start < hi,
@@ -61,38 +65,101 @@ def sweep_gradient_kernel(
                 spec.VP,
             )
         gradient, part = retreat(
-            gradient, queries, k, do, scales, solved, sums, scale, seq, h, start, column, link, lo, spec
+            gradient,
+            queries,
+            k,
+            do,
+            level_scales,
+            scores,
+            solved,
+            sums,
+            scale,
+            seq,
+            h,
+            start,
+            column,
+            link,
+            lo,
+            spec,
         )
         if derrors is not None:
-            store_tile(derrors, seq, h, start, column, tl.trans(part.to(spec.work)), spec.V)
+            store_tile(derrors, seq, h, start, column, tl.trans(as_operand(part, spec)), spec.V)
 
     if not CARRIED:
         store_bucket_gradient(
-            dpool, dinitial, seq, h, lo, link - spec.DEPTH, 0, column, tl.trans(gradient), U, spec
+            dbuckets, dinitial, seq, h, lo, link - spec.DEPTH, 0, column, tl.trans(gradient), U, spec
         )
     elif spec.levels:
-        written = matrix_at(dpool.written, tile_slot(seq, lo - TILE), h, spec, spec.VP)
+        written = matrix_at(dwrites, tile_index(seq, lo - TILE), h, spec, spec.VP)
         store_swept(written, column, gradient, link < spec.DEPTH, spec, spec.VP)
 
 
-def sweep_gradient(
+def bucket_gradients(
     call: Call,
-    queries: Tensor,
-    k: Tensor,
-    do: Tensor,
-    scales: Tensor | None,
-    solved: Solved,
-    sums: Tensor | None,
-    dpool: Pool,
-    dinitial: Tensor | None,
+    x: Inputs,
     *,
-    carried: bool,
-) -> Tensor | None:
-    """After the carry, a scanned call gets the gradient of the weighted errors."""
-    derrors = call.tokens(call.spec.H, call.spec.V) if carried and call.spec.scanned else None
-    inputs = (rows(queries), rows(k), rows(do), rows(scales), solved, sums)
-    outputs = (dpool, None) if carried else (dpool.buckets(), dinitial)
+    queries: Buffer,
+    scores: Buffer | None,
+    solved: Solved,
+    sums: Buffer | None,
+    do: Buffer,
+    dinitial: Buffer | None,
+) -> Buckets:
+    """The result and `dinitial` are for `carry_gradient` to complete."""
+    dbuckets = call.buckets(ends=call.problem.final)
     call.launch(
-        sweep_gradient_kernel, sweeps(call), *inputs, *outputs, rows(derrors), call.scale, CARRIED=carried
+        sweep_gradient_kernel,
+        sweeps(call),
+        queries=rows(queries),
+        k=rows(x.k),
+        do=rows(do),
+        level_scales=rows(x.level_scales),
+        scores=scores,
+        solved=solved,
+        sums=sums,
+        dbuckets=dbuckets,
+        dstates=None,
+        dwrites=None,
+        dinitial=dinitial,
+        derrors=None,
+        scale=call.scale,
+        CARRIED=False,
     )
-    return derrors
+    return dbuckets
+
+
+def state_gradients(
+    call: Call,
+    x: Inputs,
+    *,
+    queries: Buffer,
+    scores: Buffer | None,
+    solved: Solved,
+    sums: Buffer | None,
+    do: Buffer,
+    dbuckets: Buckets,
+    derrors: Buffer | None = None,
+) -> tuple[TileStates, TileStates]:
+    """The gradients of the tiles' links and of their writes. For a flat state it can fill `derrors` too."""
+    dstates = call.tile_states()
+    # A flat tile writes into the one state that it reads.
+    dwrites = TileStates(call.matrices(call.tiles)) if call.problem.levels else dstates
+    call.launch(
+        sweep_gradient_kernel,
+        sweeps(call),
+        queries=rows(queries),
+        k=rows(x.k),
+        do=rows(do),
+        level_scales=rows(x.level_scales),
+        scores=scores,
+        solved=solved,
+        sums=sums,
+        dbuckets=dbuckets,
+        dstates=dstates,
+        dwrites=dwrites,
+        dinitial=None,
+        derrors=rows(derrors),
+        scale=call.scale,
+        CARRIED=True,
+    )
+    return dstates, dwrites

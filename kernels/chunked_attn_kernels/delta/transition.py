@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..call import Rows, constant
-from ..shared.positions import TILE, Sequence, level_between, only_if, segment_slot
+from ..call import Call, Rows
+from ..launch import constant
+from ..settings import Tuning
+from ..shared.positions import TILE, Sequence, level_between, only_if, segment_index
 from ..shared.tiles import (
     block_offsets,
-    dense_offsets,
     dot,
     group_of,
     load_block,
+    load_square,
     load_tile,
     matrix_at,
     store_block,
@@ -22,33 +24,17 @@ from ..shared.weights import level_scale, tile_decay
 
 # The rows of `Solved.factors`. With `spec.folded_norm` each decay is times the inverse norm of the key or the
 # query that it will multiply, and the last three exist.
-BETA, KEY_SINCE, KEY_UNTIL, QUERY_SINCE, QUERY_UNIT, KEY_UNIT = map(constant, range(6))
+BETA, KEY_FROM_START, KEY_TO_END, QUERY_FROM_START, QUERY_UNIT, KEY_UNIT = map(constant, range(6))
 
 
 class Solved(NamedTuple):
-    """What solve.py leaves, as [tile slots, H, ...] tensors.
+    """What solve.py leaves, as [tiles, H, ...] tensors.
 
     In a forward pass with `spec.folded_norm`, beta is in the columns of the inverse, and its row holds ones.
     """
 
     factors: Any  # [FACTORS, TILE]: beta, exp(G) and exp(G_last - G), then those of the norm
     inverse: Any  # [TILE, TILE]
-    scores: Any  # [TILE, TILE]: A = A₀ R with A₀ = q kᵀ * D. In a scanned call A₀ itself, or None.
-
-
-@triton.jit
-def load_square(
-    x: tl.tensor, seq: Sequence, h: tl.tensor, start: tl.tensor, spec: tl.constexpr, TRANSPOSED: tl.constexpr
-) -> tl.tensor:
-    tile = tl.load(tile_at(x, seq, h, start, TILE * TILE, spec) + dense_offsets(TILE, TILE))
-    return tl.trans(tile) if TRANSPOSED else tile
-
-
-@triton.jit
-def store_square(
-    x: tl.tensor, seq: Sequence, h: tl.tensor, start: tl.tensor, tile: tl.tensor, spec: tl.constexpr
-) -> None:
-    tl.store(tile_at(x, seq, h, start, TILE * TILE, spec) + dense_offsets(TILE, TILE), tile.to(spec.work))
 
 
 @triton.jit
@@ -65,8 +51,8 @@ def tile_factors(
     """beta, and what multiplies each key as it reads the state and as it writes."""
     beta = tl.load(factor_at(solved, seq, h, start, BETA, spec))
     if spec.gated or spec.folded_norm:
-        since = tl.load(factor_at(solved, seq, h, start, KEY_SINCE, spec))
-        return beta, since, tl.load(factor_at(solved, seq, h, start, KEY_UNTIL, spec))
+        from_start = tl.load(factor_at(solved, seq, h, start, KEY_FROM_START, spec))
+        return beta, from_start, tl.load(factor_at(solved, seq, h, start, KEY_TO_END, spec))
     else:
         return beta, tl.full((TILE,), 1.0, tl.float32), tl.full((TILE,), 1.0, tl.float32)
 
@@ -88,9 +74,9 @@ def write_gradient(
     keyed: tl.tensor, solved: Solved, seq: Sequence, h: tl.tensor, start: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
     """From k dN, the gradient Rᵀ K_d dN of the values that a tile wrote."""
-    beta, _, until = tile_factors(solved, seq, h, start, spec)
+    beta, _, to_end = tile_factors(solved, seq, h, start, spec)
     return (
-        dot(load_square(solved.inverse, seq, h, start, spec, True), keyed * until[:, None], None, spec)
+        dot(load_square(solved.inverse, seq, h, start, spec, True), keyed * to_end[:, None], None, spec)
         * beta[:, None]
     )
 
@@ -107,6 +93,10 @@ def trace(state: tl.tensor, dstate: tl.tensor, k_block: tl.tensor, spec: tl.cons
 
 # A sweep holds its columns of the state transposed, [SV, KP]. Each product then takes the one before as its
 # left operand, which the tensor cores read from registers.
+
+
+def sweep_tuning(call: Call) -> Tuning:
+    return call.plan.tuning(stages=3 if call.tiling.KP <= 128 else 1)
 
 
 @triton.jit
@@ -145,14 +135,14 @@ def advance(
 
     Also returns the updates Z = R (v - K_g S), transposed: the values that the plain operator would write.
     """
-    beta, since, until = tile_factors(solved, seq, h, start, spec)
+    beta, from_start, to_end = tile_factors(solved, seq, h, start, spec)
     keys = load_tile(k, seq, group_of(h, spec), start, 0, spec.KP, spec.K)
     writing = Sequence(seq.index, seq.batch, seq.row0, writers[0], writers[1], seq.tile0, seq.segment0, True)
     values = tl.trans(load_tile(v, writing, h, start, column, spec.SV, spec.V))
-    errors = (values - dot(state, tl.trans(keys), None, spec) * since[None, :]) * beta[None, :]
+    errors = (values - dot(state, tl.trans(keys), None, spec) * from_start[None, :]) * beta[None, :]
     updates = dot(errors, load_square(solved.inverse, seq, h, start, spec, True), None, spec)
     state *= tile_decay(sums, seq, h, start, spec)
-    return dot(updates * until[None, :], keys, state, spec), updates
+    return dot(updates * to_end[None, :], keys, state, spec), updates
 
 
 @triton.jit
@@ -161,7 +151,8 @@ def retreat(
     queries: Rows,
     k: Rows,
     do: Rows,
-    scales: Rows,
+    level_scales: Rows,
+    scores: tl.tensor,
     solved: Solved,
     sums: tl.tensor,
     scale: float,
@@ -175,30 +166,28 @@ def retreat(
 ) -> tl.tuple:
     """The gradient before a tile, from that after it, of a link whose first reader is at `lo`.
 
-    A scanned call has plain queries, not moved ones. It also uses the second result: the gradient of
-    beta (v - K_g S), transposed.
+    Unless the queries are prepared, `scores` is q kᵀ * D. Such a call also uses the second result:
+    the gradient of beta (v - K_g S), transposed.
     """
-    beta, since, until = tile_factors(solved, seq, h, start, spec)
+    beta, from_start, to_end = tile_factors(solved, seq, h, start, spec)
     keys = load_tile(k, seq, group_of(h, spec), start, 0, spec.KP, spec.K)
     outputs = tl.trans(load_tile(do, seq, h, start, column, spec.SV, spec.V))
-    dupdates = dot(gradient, tl.trans(keys), None, spec) * until[None, :]
-    if spec.scanned:
-        dupdates = dot(
-            outputs * scale, load_square(solved.scores, seq, h, start, spec, False), dupdates, spec
-        )
+    dupdates = dot(gradient, tl.trans(keys), None, spec) * to_end[None, :]
+    if not spec.prepared:
+        dupdates = dot(outputs * scale, load_square(scores, seq, h, start, spec, False), dupdates, spec)
     derrors = dot(dupdates, load_square(solved.inverse, seq, h, start, spec, False), None, spec)
     gradient *= tile_decay(sums, seq, h, start, spec)
-    gradient = dot(derrors * -(beta * since)[None, :], keys, gradient, spec)
+    gradient = dot(derrors * -(beta * from_start)[None, :], keys, gradient, spec)
 
     if spec.folded_norm:
-        weights = tl.load(factor_at(solved, seq, h, start, QUERY_SINCE, spec))
-    elif spec.scanned:
-        weights = since
+        weights = tl.load(factor_at(solved, seq, h, start, QUERY_FROM_START, spec))
+    elif not spec.prepared:
+        weights = from_start
     else:
         weights = level_scale(
-            scales, seq, h, start, level_seen(start + tl.arange(0, TILE), link, lo, spec), spec
+            level_scales, seq, h, start, level_seen(start + tl.arange(0, TILE), link, lo, spec), spec
         )
-    tile = load_tile(queries, seq, group_of(h, spec) if spec.scanned else h, start, 0, spec.KP, spec.K)
+    tile = load_tile(queries, seq, h if spec.prepared else group_of(h, spec), start, 0, spec.KP, spec.K)
     return dot(outputs * (weights * scale)[None, :], tile, gradient, spec), derrors
 
 
@@ -214,7 +203,7 @@ def segment_transition(
 ) -> tl.tuple:
     """The matrix of the segment [lo, hi), and whether anything passes through it. Only then is it written."""
     needed = ((lo > seq.first) | spec.initial) & ((hi < seq.end) | spec.final)
-    return matrix_at(transitions, segment_slot(seq, lo, spec), h, spec, spec.K), needed
+    return matrix_at(transitions, segment_index(seq, lo, spec), h, spec, spec.K), needed
 
 
 @triton.jit

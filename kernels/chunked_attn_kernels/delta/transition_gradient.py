@@ -10,14 +10,14 @@ and the trace of dP, for the gate.
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .. import config
-from ..call import Batch, Call, Pool, Rows, kernel, rows
-from ..shared.links import count_links, pop_link, sink, sinks, sources, swept_at
+from ..buffers import Buckets, Inputs, TileStates
+from ..call import Call, Packing, Rows, kernel, rows
+from ..launch import Buffer
+from ..shared.links import count_links, links_read, links_written, pop_link, tile_state_at, written_link
 from ..shared.positions import TILE, Sequence, locate, split
 from ..shared.tiles import dot, group_of, load_block, load_keys, load_values, store_tile, tile_at
-from ..shared.weights import decay_since, decay_until
+from ..shared.weights import decay_from_start, decay_to_end
 from .transition import trace
 
 
@@ -35,11 +35,11 @@ def _keys_through(
 ) -> tl.tensor:
     """[TILE, BK] of the sum over links of k first secondᵀ."""
     acc = tl.zeros((TILE, spec.BK), tl.float32)
-    links = sources(seq, start, spec)
+    links = links_read(seq, start, spec)
     for _ in range(count_links(links)):
         link, links = pop_link(links)
-        left = swept_at(first, seq, h, start, link, U, spec)
-        right = swept_at(second, seq, h, start, link, U, spec)
+        left = tile_state_at(first, seq, h, start, link, U, spec)
+        right = tile_state_at(second, seq, h, start, link, U, spec)
         for v_block in range(spec.NV):
             keyed = tl.zeros((TILE, spec.BV), tl.float32)
             for block in range(spec.NK):
@@ -54,49 +54,51 @@ def transition_gradient_kernel(
     k: Rows,
     v: Rows,
     sums: tl.tensor,
-    swept: tl.tensor,
-    dpool: Pool,
+    states: tl.tensor,
+    dstates: tl.tensor,
+    dwrites: tl.tensor,
+    dbuckets: Buckets,
     dw: Rows,
     ex: Rows,
     traces: tl.tensor,
-    batch: Batch,
+    packing: Packing,
     T: tl.tensor,
     N: tl.tensor,
     U: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
     rest, k_block = split(tl.program_id(0), spec.NK)
-    slot, h = split(rest, spec.H)
-    seq, start, spare = locate(slot, TILE, batch, T, N, spec)
+    block_index, h = split(rest, spec.H)
+    seq, start, spare = locate(block_index, TILE, packing, T, N, spec)
     if spare:
         return
     column = k_block * spec.BK
 
-    acc = _keys_through(k, dpool.nodes, swept, seq, h, start, k_block, U, spec)
+    acc = _keys_through(k, dstates, states, seq, h, start, k_block, U, spec)
     store_tile(
         dw,
         seq,
         h,
         start,
         column,
-        acc * -decay_until(sums, seq, h, start, None, spec)[:, None],
+        acc * -decay_to_end(sums, seq, h, start, None, spec)[:, None],
         spec.K,
     )
     if spec.gated:
         total = tl.zeros((), tl.float32)
-        links = sources(seq, start, spec)
+        links = links_read(seq, start, spec)
         for _ in range(count_links(links)):
             link, links = pop_link(links)
-            state = swept_at(swept, seq, h, start, link, U, spec)
-            total += trace(state, swept_at(dpool.nodes, seq, h, start, link, U, spec), k_block, spec)
+            state = tile_state_at(states, seq, h, start, link, U, spec)
+            total += trace(state, tile_state_at(dstates, seq, h, start, link, U, spec), k_block, spec)
         tl.store(tile_at(traces, seq, h, start, spec.NK, spec) + k_block, total)
 
-    acc = _keys_through(k, swept, dpool.nodes, seq, h, start, k_block, U, spec)
-    acc *= -decay_since(sums, seq, h, start, None, spec)[:, None]
-    links = sinks(seq, start, spec)
+    acc = _keys_through(k, states, dstates, seq, h, start, k_block, U, spec)
+    acc *= -decay_from_start(sums, seq, h, start, None, spec)[:, None]
+    links = links_written(seq, start, spec)
     for _ in range(count_links(links)):
         link, links = pop_link(links)
-        matrix, weights = sink(dpool, sums, seq, h, start, link, U, spec)
+        matrix, weights = written_link(dbuckets, None, dwrites, sums, seq, h, start, link, U, spec)
         for v_block in range(spec.NV):
             values = load_values(v, seq, h, start, v_block * spec.BV, spec.BV, spec)
             if spec.final and spec.levels:
@@ -106,12 +108,29 @@ def transition_gradient_kernel(
 
 
 def transition_gradient(
-    call: Call, k: Tensor, v: Tensor, sums: Tensor | None, pool: Pool, dpool: Pool
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    spec = call.spec
-    tiles = call.slots(config.TILE)
-    dw, ex = call.tokens(spec.H, spec.K), call.tokens(spec.H, spec.K)
-    traces = call.tiles(spec.NK) if spec.gated else None
-    arguments = (rows(k), rows(v), sums, pool.nodes, dpool, rows(dw), rows(ex), traces)
-    call.launch(transition_gradient_kernel, tiles * spec.H * spec.NK, *arguments)
+    call: Call,
+    x: Inputs,
+    *,
+    sums: Buffer | None,
+    states: TileStates,
+    dstates: TileStates,
+    dwrites: TileStates,
+    dbuckets: Buckets,
+) -> tuple[Buffer, Buffer, Buffer | None]:
+    dw, ex = (call.per_token(call.problem.H, call.problem.K) for _ in range(2))
+    traces = call.per_tile(call.tiling.NK) if call.problem.gated else None
+    call.launch(
+        transition_gradient_kernel,
+        call.tiles * call.problem.H * call.tiling.NK,
+        k=rows(x.k),
+        v=rows(x.v),
+        sums=sums,
+        states=states,
+        dstates=dstates,
+        dwrites=dwrites,
+        dbuckets=dbuckets,
+        dw=rows(dw),
+        ex=rows(ex),
+        traces=traces,
+    )
     return dw, ex, traces

@@ -14,12 +14,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..call import as_argument, rows
+from ..call import batch_gap
+from ..launch import Buffer, Schedule, cdiv, compile_time, power_of_2, scheduled
+from ..settings import Tuning
 from .activation import activate, through_activation
 
 # Tiles are [tokens, channels]. A backward program sums the weight's gradient over several tiles.
 FORWARD_TOKENS, BACKWARD_TOKENS, CHANNELS = 16, 8, 64
 BACKWARD_TILES = 32
+_TUNING = Tuning(warps=4, stages=1)
 
 
 class Strided(NamedTuple):
@@ -75,10 +78,10 @@ def _sequences(
     t: tl.tensor,
     N: tl.tensor,
     T: tl.tensor,
-    S: tl.constexpr,
+    spec: tl.constexpr,
 ) -> tl.tuple:
     """For each token [BT]: its sequence, and where that starts and ends."""
-    if S.packed:
+    if spec.packed:
         n = tl.where(t < T, tl.load(owner + t, t < T, other=0), N)
         start, end = _bounds(cu_seqlens, n, N, T)
     else:
@@ -95,22 +98,22 @@ def _tap(
     d: tl.tensor,
     sequences: tl.tuple,
     D: tl.tensor,
-    S: tl.constexpr,
+    spec: tl.constexpr,
 ) -> tl.tensor:
     """The input [BT,BD] at positions t, as the given sequences see it."""
     n, start, end = sequences
     x = _load(inputs, b, t, d, ((t >= start) & (t < end))[:, None] & (d < D)[None, :])
-    if S.has_history:
-        row = t - start + (S.W - 1)
+    if spec.has_history:
+        row = t - start + (spec.W - 1)
         old = ((row >= 0) & (t < start) & (start < end))[:, None] & (d < D)[None, :]
-        at = (n * (S.W - 1) + row)[:, None] * D + d[None, :]
+        at = (n * (spec.W - 1) + row)[:, None] * D + d[None, :]
         x += tl.load(inputs.history + at, old, other=0.0).to(tl.float32)
     return x
 
 
 @triton.jit
-def _weight(inputs: Inputs, d: tl.tensor, j: tl.tensor, D: tl.tensor, S: tl.constexpr) -> tl.tensor:
-    return tl.load(inputs.weight + d * S.W + j, d < D, other=0.0).to(tl.float32)[None, :]
+def _weight(inputs: Inputs, d: tl.tensor, j: tl.tensor, D: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    return tl.load(inputs.weight + d * spec.W + j, d < D, other=0.0).to(tl.float32)[None, :]
 
 
 @triton.jit
@@ -122,15 +125,15 @@ def _convolve(
     d: tl.tensor,
     sequences: tl.tuple,
     D: tl.tensor,
-    S: tl.constexpr,
+    spec: tl.constexpr,
 ) -> tl.tensor:
     """The sum before the activation, at t + SHIFT. Constant shifts let the compiler share the loads."""
-    total = tl.zeros((S.BT, S.BD), tl.float32)
-    if S.has_bias:
+    total = tl.zeros((spec.BT, spec.BD), tl.float32)
+    if spec.has_bias:
         total += tl.load(inputs.bias + d, d < D, other=0.0).to(tl.float32)[None, :]
-    for j in tl.static_range(S.W):
-        x = _tap(inputs, b, t + (SHIFT + j + 1 - S.W), d, sequences, D, S)
-        total += _weight(inputs, d, j, D, S) * x
+    for j in tl.static_range(spec.W):
+        x = _tap(inputs, b, t + (SHIFT + j + 1 - spec.W), d, sequences, D, spec)
+        total += _weight(inputs, d, j, D, spec) * x
     return total
 
 
@@ -144,13 +147,15 @@ def _sum_gradient(
     d: tl.tensor,
     sequences: tl.tuple,
     D: tl.tensor,
-    S: tl.constexpr,
+    spec: tl.constexpr,
 ) -> tl.tensor:
     """The gradient of _convolve, zero where t + SHIFT is outside the sequence."""
     _, start, end = sequences
     inside = ((t + SHIFT >= start) & (t + SHIFT < end))[:, None] & (d < D)[None, :]
-    total = _convolve(inputs, b, t, SHIFT, d, sequences, D, S)
-    return tl.where(inside, through_activation(_load(dy, b, t + SHIFT, d, inside), total, S.activation), 0.0)
+    total = _convolve(inputs, b, t, SHIFT, d, sequences, D, spec)
+    return tl.where(
+        inside, through_activation(_load(dy, b, t + SHIFT, d, inside), total, spec.activation), 0.0
+    )
 
 
 @triton.jit
@@ -162,20 +167,20 @@ def _input_gradient(
     d: tl.tensor,
     sequences: tl.tuple,
     D: tl.tensor,
-    S: tl.constexpr,
+    spec: tl.constexpr,
 ) -> tl.tensor:
-    dx = tl.zeros((S.BT, S.BD), tl.float32)
-    for i in tl.static_range(S.W):
-        dtotal = _sum_gradient(inputs, dy, b, t, i, d, sequences, D, S)
-        dx += _weight(inputs, d, S.W - 1 - i, D, S) * dtotal
+    dx = tl.zeros((spec.BT, spec.BD), tl.float32)
+    for i in tl.static_range(spec.W):
+        dtotal = _sum_gradient(inputs, dy, b, t, i, d, sequences, D, spec)
+        dx += _weight(inputs, d, spec.W - 1 - i, D, spec) * dtotal
     return dx
 
 
 @triton.jit
-def _program(D: tl.tensor, S: tl.constexpr) -> tl.tuple:
+def _program(D: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """This program's index among those of its channels, and the channels [BD]."""
-    pid, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(D, S.BD)
-    return pid // blocks, pid % blocks * S.BD + tl.arange(0, S.BD)
+    pid, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(D, spec.BD)
+    return pid // blocks, pid % blocks * spec.BD + tl.arange(0, spec.BD)
 
 
 @triton.jit(do_not_specialize=["N", "T"])
@@ -187,13 +192,13 @@ def conv_forward_kernel(
     N: tl.tensor,
     T: tl.tensor,
     D: tl.tensor,
-    S: tl.constexpr,
+    spec: tl.constexpr,
 ) -> None:
-    tile, d = _program(D, S)
-    b = tile // tl.cdiv(T, S.BT)
-    t = b * T + tile % tl.cdiv(T, S.BT) * S.BT + tl.arange(0, S.BT)
-    sequences = _sequences(cu_seqlens, owner, b, t, N, T, S)
-    out = activate(_convolve(inputs, b, t, 0, d, sequences, D, S), S.activation)
+    tile, d = _program(D, spec)
+    b = tile // tl.cdiv(T, spec.BT)
+    t = b * T + tile % tl.cdiv(T, spec.BT) * spec.BT + tl.arange(0, spec.BT)
+    sequences = _sequences(cu_seqlens, owner, b, t, N, T, spec)
+    out = activate(_convolve(inputs, b, t, 0, d, sequences, D, spec), spec.activation)
     out = tl.where((t < sequences[2])[:, None], out, 0.0)
     at = t[:, None] * D + d[None, :]
     tl.store(y + at, out.to(y.dtype.element_ty), (t < b * T + T)[:, None] & (d < D)[None, :])
@@ -211,31 +216,31 @@ def conv_backward_kernel(
     T: tl.tensor,
     D: tl.tensor,
     span: tl.tensor,
-    S: tl.constexpr,
+    spec: tl.constexpr,
 ) -> None:
     """Writes dx for `span` tokens, and their share [W+1,D] of the gradients of weight and bias."""
-    part, d = _program(D, S)
+    part, d = _program(D, spec)
     b = part // tl.cdiv(T, span)
     first = part % tl.cdiv(T, span) * span
     # W+1 tiles [BT,BD], reduced over tokens once, after the loop.
     sums = ()  # type: tuple
-    for _ in tl.static_range(S.W + 1):
-        sums += (tl.zeros((S.BT, S.BD), tl.float32),)
+    for _ in tl.static_range(spec.W + 1):
+        sums += (tl.zeros((spec.BT, spec.BD), tl.float32),)
 
-    for offset in range(0, tl.minimum(span, T - first).to(tl.int32), S.BT):
-        t = b * T + first + offset + tl.arange(0, S.BT)
-        sequences = _sequences(cu_seqlens, owner, b, t, N, T, S)
-        dtotal = _sum_gradient(inputs, dy, b, t, 0, d, sequences, D, S)
+    for offset in range(0, tl.minimum(span, T - first).to(tl.int32), spec.BT):
+        t = b * T + first + offset + tl.arange(0, spec.BT)
+        sequences = _sequences(cu_seqlens, owner, b, t, N, T, spec)
+        dtotal = _sum_gradient(inputs, dy, b, t, 0, d, sequences, D, spec)
         updated = ()  # type: tuple
-        for j in tl.static_range(S.W):
-            updated += (sums[j] + dtotal * _tap(inputs, b, t + (j + 1 - S.W), d, sequences, D, S),)
-        sums = updated + (sums[S.W] + dtotal,)  # noqa: RUF005 (Triton has no starred tuples)
-        out = _input_gradient(inputs, dy, b, t, d, sequences, D, S)
+        for j in tl.static_range(spec.W):
+            updated += (sums[j] + dtotal * _tap(inputs, b, t + (j + 1 - spec.W), d, sequences, D, spec),)
+        sums = updated + (sums[spec.W] + dtotal,)  # noqa: RUF005 (Triton has no starred tuples)
+        out = _input_gradient(inputs, dy, b, t, d, sequences, D, spec)
         at = t[:, None] * D + d[None, :]
         tl.store(dx + at, out.to(dx.dtype.element_ty), (t < b * T + T)[:, None] & (d < D)[None, :])
 
-    for j in tl.static_range(S.W + 1):
-        tl.store(partial + (part * (S.W + 1) + j) * D + d, tl.sum(sums[j], 0), d < D)
+    for j in tl.static_range(spec.W + 1):
+        tl.store(partial + (part * (spec.W + 1) + j) * D + d, tl.sum(sums[j], 0), d < D)
 
 
 @triton.jit(do_not_specialize=["N", "T"])
@@ -247,112 +252,118 @@ def conv_history_backward_kernel(
     N: tl.tensor,
     T: tl.tensor,
     D: tl.tensor,
-    S: tl.constexpr,
+    spec: tl.constexpr,
 ) -> None:
     """A history's gradient is that of the W-1 positions before its sequence's start."""
-    sequence, d = _program(D, S)
-    row = tl.arange(0, S.BT).to(tl.int64)
+    sequence, d = _program(D, spec)
+    row = tl.arange(0, spec.BT).to(tl.int64)
     n = tl.zeros_like(row) + sequence
-    if S.packed:
+    if spec.packed:
         b = 0
         start, end = _bounds(cu_seqlens, n, N, T)
     else:
         b = sequence
         start, end = n * T, n * T + T
-    out = _input_gradient(inputs, dy, b, start - (S.W - 1) + row, d, (n, start, end), D, S)
-    at = (n * (S.W - 1) + row)[:, None] * D + d[None, :]
-    tl.store(dhistory + at, out.to(dhistory.dtype.element_ty), (row < S.W - 1)[:, None] & (d < D)[None, :])
+    out = _input_gradient(inputs, dy, b, start - (spec.W - 1) + row, d, (n, start, end), D, spec)
+    at = (n * (spec.W - 1) + row)[:, None] * D + d[None, :]
+    tl.store(dhistory + at, out.to(dhistory.dtype.element_ty), (row < spec.W - 1)[:, None] & (d < D)[None, :])
 
 
-def _strided(x: Tensor) -> Strided:
-    layout = rows(x)
-    assert layout is not None
-    return Strided(x, layout.gap, *x.stride()[1:])
+def _strided(x: Buffer) -> Strided:
+    return Strided(x, batch_gap(x), *x.strides[1:])
+
+
+def _owners(cu_seqlens: Tensor, tokens: int) -> Tensor:
+    """The sequence of each packed token."""
+    positions = torch.arange(tokens, device=cu_seqlens.device, dtype=cu_seqlens.dtype)
+    return torch.searchsorted(cu_seqlens[1:], positions, right=True)
 
 
 def _prepare(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    history: Tensor | None,
-    cu_seqlens: Tensor | None,
+    schedule: Schedule,
+    x: Buffer,
+    weight: Buffer,
+    bias: Buffer | None,
+    history: Buffer | None,
+    cu_seqlens: Buffer | None,
     activation: str,
-    tokens: int,
-) -> tuple[Inputs, Tensor, Tensor, int, Spec]:
-    """Kernel arguments. `weight` stands in for absent tensors, which the kernels then do not read."""
-    weight = weight.contiguous()
-    small = [weight if t is None else t.contiguous() for t in (bias, history)]
-    inputs = Inputs._make((*_strided(x), weight, *small))
-    has_bias, has_history, packed = (t is not None for t in (bias, history, cu_seqlens))
-    spec = Spec(weight.shape[1], tokens, CHANNELS, has_bias, has_history, packed, activation)
-    if cu_seqlens is None:
-        return inputs, weight, weight, x.shape[0], spec
-    cu_seqlens = cu_seqlens.contiguous()
-    positions = torch.arange(x.shape[1], device=x.device, dtype=cu_seqlens.dtype)
-    owner = torch.searchsorted(cu_seqlens[1:], positions, right=True)
-    return inputs, cu_seqlens, owner, len(cu_seqlens) - 1, spec
-
-
-def conv_forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    history: Tensor | None,
-    cu_seqlens: Tensor | None,
-    activation: str,
-) -> Tensor:
+) -> tuple[dict[str, Any], Buffer | None, Spec]:
+    """The kernels' shared arguments, each token's sequence if they are packed, and the forward spec."""
     B, T, D = x.shape
-    inputs, bounds, owner, N, spec = _prepare(
-        x, weight, bias, history, cu_seqlens, activation, FORWARD_TOKENS
-    )
-    y = x.new_empty(x.shape)
-    grid = (B * triton.cdiv(T, spec.BT) * triton.cdiv(D, spec.BD),)
-    conv_forward_kernel[grid](
-        inputs, bounds, owner, y, N, T, D, as_argument(spec), num_warps=4, enable_fp_fusion=True
+    weight, cu_seqlens = schedule.dense(weight), schedule.dense(cu_seqlens)
+    # `weight` stands in for the tuple's absent tensors, which the kernels then do not read.
+    inputs = Inputs(*_strided(x), weight, schedule.dense(bias or weight), schedule.dense(history or weight))
+    has_bias, has_history, packed = (y is not None for y in (bias, history, cu_seqlens))
+    spec = Spec(weight.shape[1], FORWARD_TOKENS, CHANNELS, has_bias, has_history, packed, activation)
+    N, owner = B, None
+    if cu_seqlens is not None:
+        N = cu_seqlens.shape[0] - 1
+        owner = schedule.compute(lambda bounds: _owners(bounds, T), cu_seqlens, shape=(T,), dtype=torch.int64)
+    return {"inputs": inputs, "cu_seqlens": cu_seqlens, "N": N, "T": T, "D": D}, owner, spec
+
+
+@scheduled
+def conv_forward(
+    schedule: Schedule,
+    x: Buffer,
+    weight: Buffer,
+    bias: Buffer | None,
+    history: Buffer | None,
+    cu_seqlens: Buffer | None,
+    activation: str,
+) -> Buffer:
+    B, T, D = x.shape
+    shared, owner, spec = _prepare(schedule, x, weight, bias, history, cu_seqlens, activation)
+    y = schedule.empty(B, T, D, dtype=x.dtype)
+    programs = B * cdiv(T, spec.BT) * cdiv(D, spec.BD)
+    schedule.launch(
+        conv_forward_kernel, programs, _TUNING, **shared, owner=owner, y=y, spec=compile_time(spec)
     )
     return y
 
 
+@scheduled
 def conv_backward(
-    dy: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    history: Tensor | None,
-    cu_seqlens: Tensor | None,
+    schedule: Schedule,
+    dy: Buffer,
+    x: Buffer,
+    weight: Buffer,
+    bias: Buffer | None,
+    history: Buffer | None,
+    cu_seqlens: Buffer | None,
     activation: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+) -> tuple[Buffer, Buffer, Buffer, Buffer | None]:
     """The gradients of x, weight (fp32), bias (fp32, whether or not there is one) and history."""
     (B, T, D), W = x.shape, weight.shape[1]
-    inputs, bounds, owner, N, spec = _prepare(
-        x, weight, bias, history, cu_seqlens, activation, BACKWARD_TOKENS
-    )
-    upstream = _strided(dy)
-    span, blocks = BACKWARD_TILES * spec.BT, triton.cdiv(D, spec.BD)
-    dx = x.new_empty(x.shape)
-    partial = x.new_empty(B * triton.cdiv(T, span), W + 1, D, dtype=torch.float32)
-    conv_backward_kernel[(len(partial) * blocks,)](
-        inputs,
-        bounds,
-        owner,
-        upstream,
-        dx,
-        partial,
-        N,
-        T,
-        D,
-        span,
-        as_argument(spec),
-        num_warps=4,
-        num_stages=1,
-        enable_fp_fusion=True,
+    shared, owner, spec = _prepare(schedule, x, weight, bias, history, cu_seqlens, activation)
+    span, blocks = BACKWARD_TILES * BACKWARD_TOKENS, cdiv(D, spec.BD)
+    dx = schedule.empty(B, T, D, dtype=x.dtype)
+    partial = schedule.empty(B * cdiv(T, span), W + 1, D)
+    schedule.launch(
+        conv_backward_kernel,
+        partial.shape[0] * blocks,
+        _TUNING,
+        **shared,
+        owner=owner,
+        dy=_strided(dy),
+        dx=dx,
+        partial=partial,
+        span=span,
+        spec=compile_time(spec._replace(BT=BACKWARD_TOKENS)),
     )
     dhistory = None
     if history is not None:
-        dhistory = history.new_empty(history.shape)
-        spec = spec._replace(BT=triton.next_power_of_2(W))
-        conv_history_backward_kernel[(N * blocks,)](
-            inputs, bounds, upstream, dhistory, N, T, D, as_argument(spec), num_warps=4, enable_fp_fusion=True
+        dhistory = schedule.empty(*history.shape, dtype=history.dtype)
+        schedule.launch(
+            conv_history_backward_kernel,
+            shared["N"] * blocks,
+            _TUNING,
+            **shared,
+            dy=_strided(dy),
+            dhistory=dhistory,
+            spec=compile_time(spec._replace(BT=power_of_2(W))),
         )
-    total = partial.sum(0)
-    return dx, total[:W].T, total[W], dhistory
+    total = schedule.compute(lambda parts: parts.sum(0), partial, shape=(W + 1, D), dtype=torch.float32)
+    dweight = schedule.compute(lambda both: both[:W].T, total, shape=(D, W), dtype=torch.float32)
+    dbias = schedule.compute(lambda both: both[W], total, shape=(D,), dtype=torch.float32)
+    return dx, dweight, dbias, dhistory

@@ -2,8 +2,9 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from ..launch import Buffer, Schedule, cdiv, scheduled
+from ..settings import Tuning
 from ..shared.positions import only_if
 from .activation import activate
 
@@ -54,27 +55,34 @@ def conv_step_kernel(
         tl.store(own + j * history_strides[1], newer.to(history.dtype.element_ty), live)
 
 
+@scheduled
 def conv_step(
-    history: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, slots: Tensor | None, activation: str
-) -> Tensor:
+    schedule: Schedule,
+    history: Buffer,
+    x: Buffer,
+    weight: Buffer,
+    bias: Buffer | None,
+    slots: Buffer | None,
+    activation: str,
+) -> Buffer:
     N, D = x.shape
-    y = x.new_empty(N, D)
-    bias, slots = (None if t is None else t.contiguous() for t in (bias, slots))
-    conv_step_kernel[(N * triton.cdiv(D, CHANNELS),)](
-        history,
-        x,
-        weight.contiguous(),
-        bias,
-        slots,
-        y,
-        history.stride(),
-        x.stride(),
-        len(history),
-        D,
+    y = schedule.empty(N, D, dtype=x.dtype)
+    schedule.launch(
+        conv_step_kernel,
+        N * cdiv(D, CHANNELS),
+        Tuning(warps=4, stages=1),
+        history=history,
+        x=x,
+        weight=schedule.dense(weight),
+        bias=schedule.dense(bias),
+        slots=schedule.dense(slots),
+        y=y,
+        history_strides=history.strides,
+        x_strides=x.strides,
+        rows=history.shape[0],
+        D=D,
         W=weight.shape[1],
         BD=CHANNELS,
         ACTIVATION=activation,
-        num_warps=4,
-        enable_fp_fusion=True,
     )
     return y

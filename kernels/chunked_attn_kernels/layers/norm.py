@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..call import as_argument
+from ..launch import Buffer, Schedule, cdiv, compile_time, power_of_2, scheduled
+from ..settings import Tuning
 from .activation import activate, through_activation
 
 TILE_ELEMENTS = 1024
@@ -57,18 +57,18 @@ def norm_forward_kernel(
     G: tl.tensor,
     D: tl.tensor,
     eps: float,
-    S: tl.constexpr,
+    spec: tl.constexpr,
 ) -> None:
     pid = tl.program_id(0).to(tl.int64)
-    m, group, d = pid // G * S.BM + tl.arange(0, S.BM), pid % G, tl.arange(0, S.BD).to(tl.int64)
+    m, group, d = pid // G * spec.BM + tl.arange(0, spec.BM), pid % G, tl.arange(0, spec.BD).to(tl.int64)
     mask = (m < M)[:, None] & (d < D)[None, :]
     out = _load(x, m, group, d, mask)  # [BM,BD]
-    if S.gate_before:
-        out *= activate(_load(gate, m, group, d, mask), S.activation)
+    if spec.gate_before:
+        out *= activate(_load(gate, m, group, d, mask), spec.activation)
     out, _ = _normalise(out, D, eps)
     out *= tl.load(weight + group * D + d, d < D, other=0.0).to(tl.float32)[None, :]
-    if S.gate_after:
-        out *= activate(_load(gate, m, group, d, mask), S.activation)
+    if spec.gate_after:
+        out *= activate(_load(gate, m, group, d, mask), spec.activation)
     tl.store(y + (m * G + group)[:, None] * D + d[None, :], out.to(y.dtype.element_ty), mask)
 
 
@@ -86,103 +86,120 @@ def norm_backward_kernel(
     D: tl.tensor,
     span: tl.tensor,
     eps: float,
-    S: tl.constexpr,
+    spec: tl.constexpr,
 ) -> None:
     """Writes dx and dgate for `span` tokens of one group, and their share [D] of the weight's gradient."""
     pid = tl.program_id(0).to(tl.int64)
-    first, group, d = pid // G * span, pid % G, tl.arange(0, S.BD).to(tl.int64)
+    first, group, d = pid // G * span, pid % G, tl.arange(0, spec.BD).to(tl.int64)
     w = tl.load(weight + group * D + d, d < D, other=0.0).to(tl.float32)[None, :]
-    dweight = tl.zeros((S.BM, S.BD), tl.float32)
+    dweight = tl.zeros((spec.BM, spec.BD), tl.float32)
 
-    for offset in range(0, tl.minimum(span, M - first).to(tl.int32), S.BM):
-        m = first + offset + tl.arange(0, S.BM)
+    for offset in range(0, tl.minimum(span, M - first).to(tl.int32), spec.BM):
+        m = first + offset + tl.arange(0, spec.BM)
         mask = (m < M)[:, None] & (d < D)[None, :]
         at = (m * G + group)[:, None] * D + d[None, :]
         raw, grad = _load(x, m, group, d, mask), _load(dy, m, group, d, mask)  # [BM,BD]
-        if S.gate_before or S.gate_after:
+        if spec.gate_before or spec.gate_after:
             z = _load(gate, m, group, d, mask)
-            opened = activate(z, S.activation)
-        if S.gate_before:
+            opened = activate(z, spec.activation)
+        if spec.gate_before:
             unit, factor = _normalise(raw * opened, D, eps)
         else:
             unit, factor = _normalise(raw, D, eps)
-        if S.gate_after:
+        if spec.gate_after:
             dopened = grad * unit * w
             grad *= opened
         dweight += grad * unit
         grad *= w
         grad = factor * (grad - unit * (tl.sum(grad * unit, 1) / D)[:, None])
-        if S.gate_before:
+        if spec.gate_before:
             dopened = grad * raw
             grad *= opened
         tl.store(dx + at, grad.to(dx.dtype.element_ty), mask)
-        if S.gate_before or S.gate_after:
+        if spec.gate_before or spec.gate_after:
             tl.store(
-                dgate + at, through_activation(dopened, z, S.activation).to(dgate.dtype.element_ty), mask
+                dgate + at, through_activation(dopened, z, spec.activation).to(dgate.dtype.element_ty), mask
             )
 
     tl.store(partial + pid * D + d, tl.sum(dweight, 0), d < D)
 
 
-def _prepare(
-    x: Tensor, gate: Tensor | None, activation: str, gate_first: bool
-) -> tuple[Strided, Strided, Spec, int]:
-    """Kernel arguments and warps. `x` stands in for an absent gate, which the kernels then do not read."""
-    BD = triton.next_power_of_2(x.shape[2])
-    gated = gate is not None
-    spec = Spec(max(TILE_ELEMENTS // BD, 1), BD, gated and gate_first, gated and not gate_first, activation)
-    z = x if gate is None else gate
-    return Strided(x, *x.stride()), Strided(z, *z.stride()), spec, min(spec.BM * BD // 256, 16)
+def _strided(x: Buffer | None) -> Strided | None:
+    return None if x is None else Strided(x, *x.strides)
 
 
+def _spec(x: Buffer, gate: Buffer | None, activation: str, gate_first: bool) -> Spec:
+    BD, gated = power_of_2(x.shape[2]), gate is not None
+    return Spec(max(TILE_ELEMENTS // BD, 1), BD, gated and gate_first, gated and not gate_first, activation)
+
+
+def _tuning(spec: Spec) -> Tuning:
+    return Tuning(warps=min(spec.BM * spec.BD // 256, 16), stages=1)
+
+
+@scheduled
 def norm_forward(
-    x: Tensor, gate: Tensor | None, weight: Tensor, eps: float, activation: str, gate_first: bool
-) -> Tensor:
+    schedule: Schedule,
+    x: Buffer,
+    gate: Buffer | None,
+    weight: Buffer,
+    eps: float,
+    activation: str,
+    gate_first: bool,
+) -> Buffer:
     M, G, D = x.shape
-    source, z, spec, warps = _prepare(x, gate, activation, gate_first)
-    y = x.new_empty(x.shape)
-    norm_forward_kernel[(triton.cdiv(M, spec.BM) * G,)](
-        source,
-        z,
-        weight.contiguous(),
-        y,
-        M,
-        G,
-        D,
-        float(eps),
-        as_argument(spec),
-        num_warps=warps,
-        enable_fp_fusion=True,
+    spec, y = _spec(x, gate, activation, gate_first), schedule.empty(M, G, D, dtype=x.dtype)
+    schedule.launch(
+        norm_forward_kernel,
+        cdiv(M, spec.BM) * G,
+        _tuning(spec),
+        x=_strided(x),
+        gate=_strided(gate),
+        weight=schedule.dense(weight),
+        y=y,
+        M=M,
+        G=G,
+        D=D,
+        eps=float(eps),
+        spec=compile_time(spec),
     )
     return y
 
 
+@scheduled
 def norm_backward(
-    dy: Tensor, x: Tensor, gate: Tensor | None, weight: Tensor, eps: float, activation: str, gate_first: bool
-) -> tuple[Tensor, Tensor | None, Tensor]:
+    schedule: Schedule,
+    dy: Buffer,
+    x: Buffer,
+    gate: Buffer | None,
+    weight: Buffer,
+    eps: float,
+    activation: str,
+    gate_first: bool,
+) -> tuple[Buffer, Buffer | None, Buffer]:
     """The gradients of x, gate and weight (fp32)."""
     M, G, D = x.shape
-    source, z, spec, warps = _prepare(x, gate, activation, gate_first)
+    spec = _spec(x, gate, activation, gate_first)
     span = BACKWARD_TILES * spec.BM
-    dx = x.new_empty(x.shape)
-    dgate = None if gate is None else gate.new_empty(x.shape)
-    partial = x.new_empty(triton.cdiv(M, span), G, D, dtype=torch.float32)
-    norm_backward_kernel[(len(partial) * G,)](
-        source,
-        z,
-        weight.contiguous(),
-        Strided(dy, *dy.stride()),
-        dx,
-        dgate,
-        partial,
-        M,
-        G,
-        D,
-        span,
-        float(eps),
-        as_argument(spec),
-        num_warps=warps,
-        num_stages=1,
-        enable_fp_fusion=True,
+    dx = schedule.empty(M, G, D, dtype=x.dtype)
+    dgate = None if gate is None else schedule.empty(M, G, D, dtype=gate.dtype)
+    partial = schedule.empty(cdiv(M, span), G, D)
+    schedule.launch(
+        norm_backward_kernel,
+        partial.shape[0] * G,
+        _tuning(spec),
+        x=_strided(x),
+        gate=_strided(gate),
+        weight=schedule.dense(weight),
+        dy=_strided(dy),
+        dx=dx,
+        dgate=dgate,
+        partial=partial,
+        M=M,
+        G=G,
+        D=D,
+        span=span,
+        eps=float(eps),
+        spec=compile_time(spec),
     )
-    return dx, dgate, partial.sum(0)
+    return dx, dgate, schedule.compute(lambda parts: parts.sum(0), partial, shape=(G, D), dtype=torch.float32)

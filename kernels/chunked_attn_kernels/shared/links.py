@@ -8,20 +8,20 @@ Kernels count the bits and loop with `for`, which Triton pipelines.
 import triton
 import triton.language as tl
 
-from ..call import Pool
+from ..buffers import Buckets
 from .positions import (
     LOG_TILE,
     TILE,
     Sequence,
     bit_length,
     block_range,
-    boundary_slot,
+    boundary_index,
     level_at,
     level_between,
-    tile_slot,
+    tile_index,
 )
 from .tiles import matrix_at, store_block
-from .weights import decay_since, decay_until
+from .weights import decay_from_start, decay_to_end
 
 
 @triton.jit
@@ -66,7 +66,7 @@ def inherited(seq: Sequence, lo: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def bucket_at(
-    pool: Pool,
+    buckets: Buckets,
     seq: Sequence,
     h: tl.tensor,
     boundary: tl.tensor,
@@ -74,18 +74,18 @@ def bucket_at(
     U: tl.tensor,
     spec: tl.constexpr,
 ) -> tl.tensor:
-    """The bucket at a segment's boundary. At either end of the sequence that is the pool's edge."""
-    index = boundary_slot(seq, boundary, spec.SEGMENT, spec) * U + (level - spec.UPPER)
-    matrix = matrix_at(pool.upper, index, h, spec, spec.VP)
-    if pool.edge is not None:
-        edge = matrix_at(pool.edge, seq.index * spec.L + level, h, spec, spec.VP)
-        matrix = tl.where((boundary == seq.first) | (boundary == seq.end), edge, matrix)
+    """The bucket at a segment's boundary. At either end of the sequence that is one of `buckets.ends`."""
+    index = boundary_index(seq, boundary, spec.SEGMENT, spec) * U + (level - spec.UPPER)
+    matrix = matrix_at(buckets.upper, index, h, spec, spec.VP)
+    if buckets.ends is not None:
+        end_bucket = matrix_at(buckets.ends, seq.index * spec.L + level, h, spec, spec.VP)
+        matrix = tl.where((boundary == seq.first) | (boundary == seq.end), end_bucket, matrix)
     return matrix
 
 
 @triton.jit
 def store_bucket_gradient(
-    dpool: Pool,
+    dbuckets: Buckets,
     dinitial: tl.tensor,
     seq: Sequence,
     h: tl.tensor,
@@ -99,7 +99,7 @@ def store_bucket_gradient(
 ) -> None:
     """Puts a block where the carry will complete it."""
     store_block(
-        bucket_at(dpool, seq, h, lo, level, U, spec), row, column, block, lo > seq.first, spec, spec.VP
+        bucket_at(dbuckets, seq, h, lo, level, U, spec), row, column, block, lo > seq.first, spec, spec.VP
     )
     if spec.initial:
         target = matrix_at(dinitial, seq.index * spec.L + level, h, spec, spec.VS)
@@ -110,12 +110,12 @@ def store_bucket_gradient(
 def node_at(
     nodes: tl.tensor, seq: Sequence, h: tl.tensor, boundary: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
-    return matrix_at(nodes, boundary_slot(seq, boundary, spec.CHUNK, spec), h, spec, spec.VP)
+    return matrix_at(nodes, boundary_index(seq, boundary, spec.CHUNK, spec), h, spec, spec.VP)
 
 
 @triton.jit
-def swept_at(
-    nodes: tl.tensor,
+def tile_state_at(
+    tile_states: tl.tensor,
     seq: Sequence,
     h: tl.tensor,
     start: tl.tensor,
@@ -124,7 +124,7 @@ def swept_at(
     spec: tl.constexpr,
 ) -> tl.tensor:
     """With the delta rule, a tile's own copy of a link."""
-    index = tile_slot(seq, start)
+    index = tile_index(seq, start)
     if spec.levels and spec.initial:
         index = index * (spec.DEPTH + spec.L) + link
     elif spec.levels:
@@ -136,7 +136,7 @@ def swept_at(
         rank = (tile >> (bit + 1) << bit) + (tile & ((1 << bit) - 1))
         shared = (seq.tile0 + 2 * rank + (bit & 1)) * columns + bit // 2
         index = tl.where(link == spec.DEPTH + spec.L - 1, (index + 1) * columns - 1, shared)
-    return matrix_at(nodes, index, h, spec, spec.VP)
+    return matrix_at(tile_states, index, h, spec, spec.VP)
 
 
 @triton.jit
@@ -146,7 +146,7 @@ def _nodes_between(tile_bits: tl.tensor, start: tl.tensor, limit: tl.tensor, spe
 
 
 @triton.jit
-def sources(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+def links_read(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """The links that the tile at `start` reads."""
     if not spec.causal:
         return tl.full((), 1 << spec.DEPTH, tl.int64)
@@ -160,7 +160,7 @@ def sources(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def source_levels(seq: Sequence, start: tl.tensor, link: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+def link_levels(seq: Sequence, start: tl.tensor, link: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """[TILE]: the level at which each token sees a link."""
     level = tl.zeros((TILE,), tl.int32) + tl.where(link < spec.DEPTH, link + LOG_TILE + 1, link - spec.DEPTH)
     if spec.initial and spec.levels:  # Its buckets move up while the first segment passes.
@@ -171,8 +171,10 @@ def source_levels(seq: Sequence, start: tl.tensor, link: tl.tensor, spec: tl.con
 
 
 @triton.jit
-def source(
-    pool: Pool,
+def read_link(
+    buckets: Buckets,
+    nodes: tl.tensor,
+    tile_states: tl.tensor,
     sums: tl.tensor,
     seq: Sequence,
     h: tl.tensor,
@@ -183,18 +185,18 @@ def source(
 ) -> tl.tuple:
     """A link's matrix, and [TILE] decays from it to each token."""
     if not spec.causal:
-        return matrix_at(pool.edge, seq.index, h, spec, spec.VP), tl.full((TILE,), 1.0, tl.float32)
-    elif spec.delta:  # The decay is part of the moved queries.
-        return swept_at(pool.nodes, seq, h, start, link, U, spec), tl.full((TILE,), 1.0, tl.float32)
+        return matrix_at(buckets.ends, seq.index, h, spec, spec.VP), tl.full((TILE,), 1.0, tl.float32)
+    elif tile_states is not None:  # The decay is part of the prepared queries.
+        return tile_state_at(tile_states, seq, h, start, link, U, spec), tl.full((TILE,), 1.0, tl.float32)
     else:
         boundary, _ = block_range(seq, start, link_span(link, spec))
-        bucket = bucket_at(pool, seq, h, boundary, link - spec.DEPTH, U, spec)
-        matrix = tl.where(link < spec.DEPTH, node_at(pool.nodes, seq, h, boundary, spec), bucket)
-        return matrix, decay_since(sums, seq, h, start, boundary, spec)
+        bucket = bucket_at(buckets, seq, h, boundary, link - spec.DEPTH, U, spec)
+        matrix = tl.where(link < spec.DEPTH, node_at(nodes, seq, h, boundary, spec), bucket)
+        return matrix, decay_from_start(sums, seq, h, start, boundary, spec)
 
 
 @triton.jit
-def sinks(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+def links_written(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """The links that the tile at `start` is written into."""
     if not spec.causal:
         return tl.full((), 1 << spec.DEPTH, tl.int64)
@@ -213,8 +215,10 @@ def sinks(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def sink(
-    pool: Pool,
+def written_link(
+    buckets: Buckets,
+    nodes: tl.tensor,
+    writes: tl.tensor,
     sums: tl.tensor,
     seq: Sequence,
     h: tl.tensor,
@@ -223,27 +227,30 @@ def sink(
     U: tl.tensor,
     spec: tl.constexpr,
 ) -> tl.tuple:
-    """A link's gradient, and [TILE] weights of the tokens in it. With the delta rule they are 0 or 1."""
+    """A link's gradient, and [TILE] weights of the tokens in it. The arguments are gradients.
+
+    With the delta rule `writes` [tiles, H] has one matrix for all of a tile's nodes, and weights are 0 or 1.
+    """
     weights = tl.full((TILE,), 1.0, tl.float32)
     if not spec.causal:
-        return matrix_at(pool.edge, seq.index, h, spec, spec.VP), weights
+        return matrix_at(buckets.ends, seq.index, h, spec, spec.VP), weights
     else:
         _, boundary = block_range(seq, start, link_span(link, spec))
-        if spec.delta:
-            node = matrix_at(pool.written, tile_slot(seq, start), h, spec, spec.VP)
+        if writes is not None:
+            node = matrix_at(writes, tile_index(seq, start), h, spec, spec.VP)
         else:
-            node = node_at(pool.nodes, seq, h, boundary, spec)
-            weights = decay_until(sums, seq, h, start, boundary, spec)
+            node = node_at(nodes, seq, h, boundary, spec)
+            weights = decay_to_end(sums, seq, h, start, boundary, spec)
         if spec.final and spec.levels:
             level = level_between(seq.end - 1, start + tl.arange(0, TILE), spec)
             weights = tl.where((boundary < seq.end) | (level == link - spec.DEPTH), weights, 0.0)
-        bucket = bucket_at(pool, seq, h, boundary, link - spec.DEPTH, U, spec)
+        bucket = bucket_at(buckets, seq, h, boundary, link - spec.DEPTH, U, spec)
         return tl.where(link < spec.DEPTH, node, bucket), weights
 
 
 @triton.jit
 def links_of(seq: Sequence, start: tl.tensor, spec: tl.constexpr, REVERSE: tl.constexpr) -> tl.tensor:
-    return sinks(seq, start, spec) if REVERSE else sources(seq, start, spec)
+    return links_written(seq, start, spec) if REVERSE else links_read(seq, start, spec)
 
 
 @triton.jit

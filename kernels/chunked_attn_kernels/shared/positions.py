@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from .. import config
-from ..call import Batch, constant
+from .. import plan
+from ..call import Packing
+from ..launch import constant
 
-TILE = constant(config.TILE)
-LOG_TILE = constant(config.TILE.bit_length() - 1)
+TILE = constant(plan.TILE)
+LOG_TILE = constant(plan.TILE.bit_length() - 1)
 
 
 class Sequence(NamedTuple):
@@ -21,7 +22,7 @@ class Sequence(NamedTuple):
     row0: Any  # Position p is row row0 + p of the B * T rows.
     first: Any  # Its positions are first <= p < end.
     end: Any
-    tile0: Any  # Position p is in tile slot tile0 + p // TILE, and likewise for segments.
+    tile0: Any  # Position p is in tile number tile0 + p // TILE, and likewise for segments.
     segment0: Any
     offset: Any  # Whether a tile may start before `first`. A constant, so the check is usually compiled away.
 
@@ -57,17 +58,17 @@ def level_at(boundary: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def sequence(n: tl.tensor, batch: Batch, T: tl.tensor, spec: tl.constexpr) -> Sequence:
+def sequence(n: tl.tensor, packing: Packing, T: tl.tensor, spec: tl.constexpr) -> Sequence:
     wide = n.to(tl.int64)
     if spec.offset:
         # Levels look at 30 bits of a position and at whether any higher one differs, so this loses nothing.
-        seen = tl.load(batch.lengths + n)
+        seen = tl.load(packing.lengths + n)
         first = tl.where(seen > 0, ((seen - 1) & (2**30 - 1)) + 1, 0).to(tl.int32)
     else:
         first = tl.zeros_like(n)
     if spec.packed:
-        row = packed_row(batch.cu_seqlens + n, True, T)
-        length = tl.maximum(packed_row(batch.cu_seqlens + n + 1, True, T) - row, 0)
+        row = packed_row(packing.cu_seqlens + n, True, T)
+        length = tl.maximum(packed_row(packing.cu_seqlens + n + 1, True, T) - row, 0)
         b = tl.zeros_like(wide)
         tile = row // TILE + wide * (1 + spec.offset)
         segment = row // spec.SEGMENT + wide * (1 + spec.offset)
@@ -98,25 +99,30 @@ def packed_row(pointer: tl.tensor, mask: tl.tensor, T: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def locate(
-    slot: tl.tensor, SIZE: tl.constexpr, batch: Batch, T: tl.tensor, N: tl.tensor, spec: tl.constexpr
+    block_index: tl.tensor,
+    SIZE: tl.constexpr,
+    packing: Packing,
+    T: tl.tensor,
+    N: tl.tensor,
+    spec: tl.constexpr,
 ) -> tl.tuple:
-    """The sequence and first position of block `slot` of SIZE positions, and whether the slot is spare."""
+    """The sequence and first position of a block of SIZE positions, and whether its number is spare."""
     if spec.packed:
-        # Sequence n owns the slots from cu_seqlens[n] // SIZE + n (2n with offsets) on. Search 32 ways.
-        n = tl.zeros_like(slot)
+        # Sequence n owns the blocks from cu_seqlens[n] // SIZE + n (2n with offsets) on. Search 32 ways.
+        n = tl.zeros_like(block_index)
         count = N + n
         while count > 1:
             step = tl.cdiv(count, 32)
             ahead = tl.arange(0, 32) * step
             inside = (ahead > 0) & (ahead < count)
-            starts = packed_row(batch.cu_seqlens + n + ahead, inside, T) // SIZE
-            passed = tl.sum((inside & (starts + (n + ahead) * (1 + spec.offset) <= slot)).to(tl.int32))
+            starts = packed_row(packing.cu_seqlens + n + ahead, inside, T) // SIZE
+            passed = tl.sum((inside & (starts + (n + ahead) * (1 + spec.offset) <= block_index)).to(tl.int32))
             n += passed * step
             count = tl.minimum(step, count - passed * step)
-        block = slot - packed_row(batch.cu_seqlens + n, True, T) // SIZE - n * (1 + spec.offset)
+        block = block_index - packed_row(packing.cu_seqlens + n, True, T) // SIZE - n * (1 + spec.offset)
     else:
-        n, block = split(slot, tl.cdiv(T, SIZE) + spec.offset)
-    seq = sequence(n, batch, T, spec)
+        n, block = split(block_index, tl.cdiv(T, SIZE) + spec.offset)
+    seq = sequence(n, packing, T, spec)
     block += seq.first // SIZE
     spare = (block < seq.first // SIZE) | (block > (seq.end - 1) // SIZE) | (seq.end == seq.first)
     return seq, block * SIZE, spare
@@ -130,18 +136,18 @@ def block_range(seq: Sequence, position: tl.tensor, size: tl.tensor) -> tl.tuple
 
 
 @triton.jit
-def boundary_slot(seq: Sequence, boundary: tl.tensor, SIZE: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+def boundary_index(seq: Sequence, boundary: tl.tensor, SIZE: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
     """A number of its own for each multiple of SIZE that lies between two tokens of a sequence."""
     return (seq.row0 + boundary) // SIZE + seq.index * spec.offset
 
 
 @triton.jit
-def tile_slot(seq: Sequence, position: tl.tensor) -> tl.tensor:
+def tile_index(seq: Sequence, position: tl.tensor) -> tl.tensor:
     return seq.tile0 + position // TILE
 
 
 @triton.jit
-def segment_slot(seq: Sequence, position: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+def segment_index(seq: Sequence, position: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     return seq.segment0 + position // spec.SEGMENT
 
 

@@ -3,10 +3,17 @@
 import triton
 import triton.language as tl
 
-from ..call import Rows, constant
-from .positions import TILE, Sequence, only_if, tile_slot
+from ..call import Rows
+from ..launch import constant
+from .positions import TILE, Sequence, only_if, tile_index
 
 EPSILON = constant(1e-6)  # Of the L2 norm and of the denominator.
+
+
+@triton.jit
+def as_operand(x: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """`x` in the type of stored states and computed operands."""
+    return x.to(tl.float32 if spec.fp32_operands else tl.bfloat16)
 
 
 @triton.jit
@@ -21,7 +28,7 @@ def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor, spec: tl.constexpr) -> tl.te
             acc = tl.dot(a.to(tl.bfloat16), _remainder(b), acc)
         return tl.dot(a.to(tl.bfloat16), b.to(tl.bfloat16), acc)
     else:
-        return tl.dot(a.to(spec.work), b.to(spec.work), acc, input_precision=spec.precision)
+        return tl.dot(as_operand(a, spec), as_operand(b, spec), acc, input_precision=spec.precision)
 
 
 @triton.jit
@@ -142,13 +149,28 @@ def load_do(
 def tile_at(
     base: tl.tensor, seq: Sequence, h: tl.tensor, position: tl.tensor, SIZE: tl.constexpr, spec: tl.constexpr
 ) -> tl.tensor:
-    """The entry of the tile around `position` in a [tile slots, H, SIZE] tensor."""
-    return base + (tile_slot(seq, position) * spec.H + h) * SIZE
+    """The entry of the tile around `position` in a [tiles, H, SIZE] tensor."""
+    return base + (tile_index(seq, position) * spec.H + h) * SIZE
 
 
 @triton.jit
 def dense_offsets(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     return tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+
+
+@triton.jit
+def load_square(
+    x: tl.tensor, seq: Sequence, h: tl.tensor, start: tl.tensor, spec: tl.constexpr, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    tile = tl.load(tile_at(x, seq, h, start, TILE * TILE, spec) + dense_offsets(TILE, TILE))
+    return tl.trans(tile) if TRANSPOSED else tile
+
+
+@triton.jit
+def store_square(
+    x: tl.tensor, seq: Sequence, h: tl.tensor, start: tl.tensor, tile: tl.tensor, spec: tl.constexpr
+) -> None:
+    tl.store(tile_at(x, seq, h, start, TILE * TILE, spec) + dense_offsets(TILE, TILE), as_operand(tile, spec))
 
 
 @triton.jit
@@ -223,7 +245,7 @@ def block_offsets(
 
 @triton.jit
 def load_block(matrix: tl.tensor, k_block: tl.tensor, v_block: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """[BK, BV] of a matrix of a pool."""
+    """[BK, BV] of a K x VP matrix."""
     offsets, mask = block_offsets(k_block * spec.BK, v_block * spec.BV, spec.BK, spec.BV, spec.K, spec.VP)
     return tl.load(matrix + offsets, mask=mask, other=0.0)
 

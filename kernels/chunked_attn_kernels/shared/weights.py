@@ -1,6 +1,6 @@
 """What multiplies a score: the gate's decay and the level scales.
 
-`sums` is the table that gate_sums.py writes. Where one running sum is subtracted from another, both are
+`sums` is the table that gate/sums.py writes. Where one running sum is subtracted from another, both are
 (high, low) pairs of fp32 numbers, so a huge gate costs the tokens after it no digits. Inside a tile 16-bit
 calls do without the low part: the sums are small there, and its loss is less than their rounding.
 """
@@ -31,7 +31,7 @@ def _before(
 
 
 @triton.jit
-def decay_since(
+def decay_from_start(
     sums: tl.tensor, seq: Sequence, h: tl.tensor, start: tl.tensor, lo: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
     """[TILE]: to each token of a tile from the start of the tile around `lo`, or with None from its own."""
@@ -45,7 +45,7 @@ def decay_since(
 
 
 @triton.jit
-def decay_until(
+def decay_to_end(
     sums: tl.tensor, seq: Sequence, h: tl.tensor, start: tl.tensor, hi: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
     """[TILE]: from each token of a tile to the end of the tile that ends at `hi`, or with None to its own."""
@@ -126,18 +126,18 @@ def across_tiles(
     """The scores between the two tiles of a chunk, decayed to the boundary between them and on from it."""
     if spec.gated:
         middle = start | TILE
-        scores *= as_reader(decay_until(sums, seq, h, middle - TILE, None, spec), not REVERSE)
-        scores *= as_reader(decay_since(sums, seq, h, middle, None, spec), REVERSE)
+        scores *= as_reader(decay_to_end(sums, seq, h, middle - TILE, None, spec), not REVERSE)
+        scores *= as_reader(decay_from_start(sums, seq, h, middle, None, spec), REVERSE)
     return scores
 
 
 @triton.jit
 def level_scale(
-    scales: Rows, seq: Sequence, h: tl.tensor, start: tl.tensor, level: tl.tensor, spec: tl.constexpr
+    level_scales: Rows, seq: Sequence, h: tl.tensor, start: tl.tensor, level: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
     """[TILE]: each token's scale for `level`, which is one level or one a token."""
     if spec.levels:
-        return load_scalars(scales, seq, h, start, tl.minimum(level, spec.L - 1))
+        return load_scalars(level_scales, seq, h, start, tl.minimum(level, spec.L - 1))
     else:
         return tl.full((TILE,), 1.0, tl.float32)
 
@@ -152,7 +152,7 @@ def within_level(level: tl.constexpr) -> tl.tensor:
 @triton.jit
 def scaled(
     scores: tl.tensor,
-    scales: Rows,
+    level_scales: Rows,
     seq: Sequence,
     h: tl.tensor,
     start: tl.tensor,
@@ -161,10 +161,10 @@ def scaled(
 ) -> tl.tensor:
     """A tile's scores against itself, each times the reader's scale for the pair's level."""
     if spec.levels:
-        factors = as_reader(level_scale(scales, seq, h, start, LOG_TILE, spec), REVERSE)
+        factors = as_reader(level_scale(level_scales, seq, h, start, LOG_TILE, spec), REVERSE)
         for level in tl.static_range(LOG_TILE - 1, -1, -1):
             if level < spec.L - 1:
-                factor = as_reader(level_scale(scales, seq, h, start, level, spec), REVERSE)
+                factor = as_reader(level_scale(level_scales, seq, h, start, level, spec), REVERSE)
                 factors = tl.where(within_level(level), factor, factors)
         scores *= factors
     return scores

@@ -1,12 +1,11 @@
 """With `normalize`: do, taken back to the numerator (V columns) and the denominator (one more)."""
 
 import triton.language as tl
-from torch import Tensor
 
-from . import config
-from .call import Batch, Call, Rows, kernel, rows
-from .shared.positions import TILE, locate, split
-from .shared.tiles import load_scalars, load_tile, store_tile
+from ..call import Call, Packing, Rows, kernel, rows
+from ..launch import Buffer
+from ..shared.positions import TILE, locate, split
+from ..shared.tiles import load_scalars, load_tile, store_tile
 
 
 @kernel
@@ -15,14 +14,14 @@ def quotient_gradient_kernel(
     o: Rows,
     denominator: Rows,
     out: Rows,
-    batch: Batch,
+    packing: Packing,
     T: tl.tensor,
     N: tl.tensor,
     U: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
-    slot, h = split(tl.program_id(0), spec.H)
-    seq, start, spare = locate(slot, TILE, batch, T, N, spec)
+    block_index, h = split(tl.program_id(0), spec.H)
+    seq, start, spare = locate(block_index, TILE, packing, T, N, spec)
     if spare:
         return
     divisor = load_scalars(denominator, seq, h, start, 0)[:, None]
@@ -35,8 +34,14 @@ def quotient_gradient_kernel(
         store_tile(out, seq, h, start, column, tile, spec.VP)
 
 
-def quotient_gradient(call: Call, do: Tensor, o: Tensor, denominator: Tensor) -> Tensor:
-    out = call.tokens(call.spec.H, call.spec.VP)
-    programs = call.slots(config.TILE) * call.spec.H
-    call.launch(quotient_gradient_kernel, programs, rows(do), rows(o), rows(denominator), rows(out))
+def quotient_gradient(call: Call, *, do: Buffer, o: Buffer, denominator: Buffer) -> Buffer:
+    out = call.per_token(call.problem.H, call.tiling.VP)
+    call.launch(
+        quotient_gradient_kernel,
+        call.tiles * call.problem.H,
+        do=rows(do),
+        o=rows(o),
+        denominator=rows(denominator),
+        out=rows(out),
+    )
     return out

@@ -1,4 +1,4 @@
-"""The gate's running sums, in base 2, as [tile slots, H, SUMS].
+"""The gate's running sums, in base 2, as [tiles, H, SUMS].
 
 For each tile: the sum from its start to each token; in fp32 calls, the low parts of those; then the segment's
 sum before the tile and after it, each as (high, low). Whole tiles are stored, so their readers need no mask.
@@ -6,11 +6,11 @@ sum before the tile and after it, each as (high, low). Whole tiles are stored, s
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .call import Batch, Call, Rows, constant, kernel, rows
-from .shared.positions import TILE, locate, split
-from .shared.tiles import tile_at, token_pointers
+from ..call import Call, Packing, Rows, kernel, rows
+from ..launch import Buffer, constant
+from ..shared.positions import TILE, locate, split
+from ..shared.tiles import tile_at, token_pointers
 
 # exp(-128) is 0 in fp32, so clamping changes no decay, and it keeps -inf out of the sums.
 GATE_FLOOR = constant(-128.0)
@@ -26,10 +26,10 @@ def _store_parts(target: tl.tensor, total: tl.tensor, wanted: tl.tensor, LOW: tl
 
 @kernel
 def gate_sums_kernel(
-    g: Rows, sums: tl.tensor, batch: Batch, T: tl.tensor, N: tl.tensor, U: tl.tensor, spec: tl.constexpr
+    g: Rows, sums: tl.tensor, packing: Packing, T: tl.tensor, N: tl.tensor, U: tl.tensor, spec: tl.constexpr
 ) -> None:
-    slot, h = split(tl.program_id(0), spec.H)
-    seq, start, spare = locate(slot, spec.SEGMENT, batch, T, N, spec)
+    block_index, h = split(tl.program_id(0), spec.H)
+    seq, start, spare = locate(block_index, spec.SEGMENT, packing, T, N, spec)
     if spare:
         return
     pointers, exists = token_pointers(g, seq, h, start, spec.SEGMENT)
@@ -48,8 +48,9 @@ def gate_sums_kernel(
     _store_parts(target + (spec.SUMS - 2), before + totals, wanted, 1)
 
 
-def gate_sums(call: Call, g: Tensor) -> Tensor:
-    spec = call.spec
-    sums = call.tiles(spec.SUMS)
-    call.launch(gate_sums_kernel, call.slots(spec.SEGMENT) * spec.H, rows(g), sums)
+def gate_sums(call: Call, g: Buffer | None) -> Buffer | None:
+    if g is None:
+        return None
+    sums = call.per_tile(call.tiling.SUMS)
+    call.launch(gate_sums_kernel, call.segments * call.problem.H, g=rows(g), sums=sums)
     return sums

@@ -2,11 +2,11 @@
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from .call import Batch, Call, Rows, constant, kernel, rows
-from .shared.positions import Sequence, locate, split
-from .shared.tiles import inverse_norm, store_tile, through_norm, tile_pointers
+from ..call import Call, Packing, Rows, kernel, rows
+from ..launch import Buffer, constant
+from ..shared.positions import Sequence, locate, split
+from ..shared.tiles import inverse_norm, store_tile, through_norm, tile_pointers
 
 _ROWS = 16
 ROWS = constant(_ROWS)
@@ -22,14 +22,14 @@ def _load_rows(x: Rows, seq: Sequence, head: tl.tensor, start: tl.tensor, spec: 
 def l2norm_kernel(
     inputs: tl.tuple,
     outputs: tl.tuple,
-    batch: Batch,
+    packing: Packing,
     T: tl.tensor,
     N: tl.tensor,
     U: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
-    slot, group = split(tl.program_id(0), spec.G)
-    seq, start, spare = locate(slot, ROWS, batch, T, N, spec)
+    block_index, group = split(tl.program_id(0), spec.G)
+    seq, start, spare = locate(block_index, ROWS, packing, T, N, spec)
     if spare:
         return
     for which in tl.static_range(2):
@@ -42,14 +42,14 @@ def finish_gradients_kernel(
     partials: tl.tuple,
     inputs: tl.tuple,
     outputs: tl.tuple,
-    batch: Batch,
+    packing: Packing,
     T: tl.tensor,
     N: tl.tensor,
     U: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
-    slot, group = split(tl.program_id(0), spec.G)
-    seq, start, spare = locate(slot, ROWS, batch, T, N, spec)
+    block_index, group = split(tl.program_id(0), spec.G)
+    seq, start, spare = locate(block_index, ROWS, packing, T, N, spec)
     if spare:
         return
     BLOCKS: tl.constexpr = spec.H // spec.G // spec.HB
@@ -62,21 +62,27 @@ def finish_gradients_kernel(
         store_tile(outputs[which], seq, group, start, 0, total, spec.K)
 
 
-def l2norm(call: Call, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-    unit_q, unit_k = (call.tokens(call.spec.G, call.spec.K, dtype=q.dtype) for _ in range(2))
-    programs = call.slots(_ROWS) * call.spec.G
-    call.launch(l2norm_kernel, programs, (rows(q), rows(k)), (rows(unit_q), rows(unit_k)))
+def l2norm(call: Call, *, q: Buffer, k: Buffer) -> tuple[Buffer, Buffer]:
+    unit_q, unit_k = (call.schedule.empty(*q.shape, dtype=q.dtype) for _ in range(2))
+    call.launch(
+        l2norm_kernel,
+        call.blocks(_ROWS) * call.problem.G,
+        inputs=(rows(q), rows(k)),
+        outputs=(rows(unit_q), rows(unit_k)),
+    )
     return unit_q, unit_k
 
 
 def finish_gradients(
-    call: Call, partial_dq: Tensor, partial_dk: Tensor, q: Tensor, k: Tensor, *, qk_l2norm: bool
-) -> tuple[Tensor, Tensor]:
+    call: Call, *, partial_dq: Buffer, partial_dk: Buffer, q: Buffer, k: Buffer
+) -> tuple[Buffer, Buffer]:
     """Sums the head blocks of each group, and takes the sum back through the L2 norm."""
-    dq, dk = (call.tokens(call.spec.G, call.spec.K, dtype=q.dtype) for _ in range(2))
-    inputs = (rows(q), rows(k)) if qk_l2norm else None
-    programs = call.slots(_ROWS) * call.spec.G
+    dq, dk = (call.schedule.empty(*q.shape, dtype=q.dtype) for _ in range(2))
     call.launch(
-        finish_gradients_kernel, programs, (rows(partial_dq), rows(partial_dk)), inputs, (rows(dq), rows(dk))
+        finish_gradients_kernel,
+        call.blocks(_ROWS) * call.problem.G,
+        partials=(rows(partial_dq), rows(partial_dk)),
+        inputs=(rows(q), rows(k)) if call.problem.qk_l2norm else None,
+        outputs=(rows(dq), rows(dk)),
     )
     return dq, dk

@@ -1,26 +1,27 @@
 """Zeros for the rows of a packed batch that belong to no sequence, at no cost for the others."""
 
-import triton
-import triton.language as tl
-from torch import Tensor
+import math
 
-from . import config
-from .call import Batch, Call, kernel
-from .shared.positions import TILE, packed_row
+import triton.language as tl
+
+from .. import plan
+from ..call import Call, Packing, kernel
+from ..launch import Buffer, cdiv
+from ..shared.positions import TILE, packed_row
 
 
 @kernel
 def clear_outside_kernel(
     tensors: tl.tuple,
-    batch: Batch,
+    packing: Packing,
     T: tl.tensor,
     N: tl.tensor,
     U: tl.tensor,
     spec: tl.constexpr,
     WIDTHS: tl.constexpr,
 ) -> None:
-    lo = packed_row(batch.cu_seqlens, True, T)
-    hi = packed_row(batch.cu_seqlens + N, True, T)
+    lo = packed_row(packing.cu_seqlens, True, T)
+    hi = packed_row(packing.cu_seqlens + N, True, T)
     start = tl.program_id(0) * TILE
     if (start >= lo) & (start + TILE <= hi):
         return
@@ -33,9 +34,9 @@ def clear_outside_kernel(
             tl.store(pointers, 0.0, mask=outside & (columns < WIDTHS[which]))
 
 
-def clear_outside(call: Call, *outputs: Tensor | None) -> None:
+def clear_outside(call: Call, *outputs: Buffer | None) -> None:
     """`outputs` are contiguous [1,T,...] tensors."""
-    if call.spec.packed:
+    if call.problem.packed:
         tensors = tuple(x for x in outputs if x is not None)
-        widths = tuple(x.shape[2:].numel() for x in tensors)
-        call.launch(clear_outside_kernel, triton.cdiv(call.T, config.TILE), tensors, WIDTHS=widths)
+        widths = tuple(math.prod(x.shape[2:]) for x in tensors)
+        call.launch(clear_outside_kernel, cdiv(call.T, plan.TILE), tensors=tensors, WIDTHS=widths)

@@ -1,0 +1,183 @@
+"""Everything that is fixed when a kernel is compiled, as plain functions of shape, dtype and device.
+
+Nothing here depends on the batch size or the sequence length, and nothing is tuned at run time, so a
+configuration compiles once and gives the same bits in any batch.
+"""
+
+import collections
+import enum
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from .launch import cdiv, compile_time, power_of_2
+from .settings import Settings, Tuning
+
+TILE = 64  # Tokens that a program handles at a time: the height of a Hopper tensor-core instruction.
+
+
+class Problem(NamedTuple):
+    """What was asked, without B, T and N."""
+
+    H: int
+    G: int
+    K: int
+    V: int
+    L: int
+    packed: bool
+    offset: bool  # Sequences may start at a position other than 0.
+    gated: bool
+    levels: bool
+    delta: bool
+    causal: bool
+    normalize: bool
+    qk_l2norm: bool
+    initial: bool  # There is an initial state.
+    final: bool  # A final state is wanted, or has a gradient.
+    fp16: bool  # The inputs' type.
+    fp32_operands: bool  # Stored states and computed operands are fp32, not bf16.
+    precision: str  # For products of fp32 operands: "ieee", "tf32", "tf32x3", or "split" into two bf16 parts.
+
+
+class Route(enum.Enum):
+    """Which list of launches runs. docs/kernels.md has the table."""
+
+    DECAY_SCAN = "decay_scan"
+    DECAY_MIXED = "decay_mixed"
+    DECAY_TREE = "decay_tree"
+    DELTA_SCAN = "delta_scan"
+    DELTA_TREE = "delta_tree"
+
+
+class Tiling(NamedTuple):
+    """How a problem is cut into blocks."""
+
+    VS: int  # Columns of a state: V, and one more with `normalize`.
+    VP: int  # VS rounded up, so that the rows of our own matrices are aligned.
+    KP: int  # K, VS and L rounded up to powers of two.
+    VW: int
+    LP: int
+    CHUNK: int  # Tokens between two nodes.
+    SEGMENT: int  # Tokens between two stops of the carry.
+    TILES: int  # Tiles in a segment, and its base-2 logarithm.
+    DEPTH: int
+    UPPER: int  # The lowest level that can lie outside a token's own segment, an initial state apart.
+    BK: int  # Tile widths along K and V, and how many tiles cover K, V and VS.
+    BV: int
+    NK: int
+    NV: int
+    NS: int
+    SV: int  # With the delta rule: the columns of a state that one program sweeps, and how many programs.
+    SWEEPS: int
+    HB: int  # Heads in a head block.
+    DG_PARTS: int  # Programs that leave a part of dg for one tile and head.
+    SUMS: int  # Numbers that gate/sums.py stores for one tile and head.
+    FACTORS: int  # Rows of `Solved.factors` in delta/transition.py.
+    prepared: bool  # A tile's scores and queries come from an earlier launch, with the decay in them.
+    folded_norm: bool  # q and k come without their L2 norm, which is part of `Solved.factors`.
+
+
+# What every kernel takes as `spec`. It is one flat tuple, because Triton 3.6 mishandles nested ones.
+Spec: Any = collections.namedtuple("Spec", ("route", *Problem._fields, *Tiling._fields))  # type: ignore[misc]
+
+
+class Plan(NamedTuple):
+    problem: Problem
+    route: Route
+    tiling: Tiling
+    spec: Any
+    shared_memory: int  # Bytes that one program may use.
+
+    def tuning(self, *, warps: int = 4, stages: int = 1, tight_stages: int = 1) -> Tuning:
+        """A kernel's launch settings, from those for 16-bit operands.
+
+        With 2 stages a loop asks for its next tiles only as it ends, and relies on a second program to fill
+        the wait. 3 stages overlap the two in one program. GPUs with little shared memory get `tight_stages`.
+        """
+        if self.problem.fp32_operands:
+            # Exact products need the registers of 8 warps, and Triton has miscompiled narrow tiles with 4.
+            return Tuning(8 if self.problem.precision == "ieee" or self.problem.delta else 4, 1)
+        return Tuning(warps, stages if self.shared_memory >= 160 * 1024 else tight_stages)
+
+    def usual_tuning(self) -> Tuning:
+        """Triton has miscompiled the delta rule's pipelined backward loops on Hopper, so it gets 1 stage."""
+        return self.tuning() if self.problem.delta else self.tuning(stages=3, tight_stages=2)
+
+
+def arithmetic(dtype: torch.dtype, K: int, *, delta: bool, cancels: bool, tf32: bool) -> tuple[bool, str]:
+    """`Problem.fp32_operands` and `Problem.precision`, for inputs of `dtype`."""
+    if dtype == torch.float32:
+        return True, "tf32" if tf32 else "ieee"
+    if cancels:  # The pass takes small differences of large sums.
+        return True, "split"
+    if delta and K < 16:  # In so few dimensions a tile always has nearly parallel keys.
+        return True, "tf32x3"
+    return False, "tf32"  # bf16 operands for fp16 inputs too: states and scores outgrow fp16's range.
+
+
+def _route(problem: Problem, settings: Settings) -> Route:
+    width = settings.max_scan_width // (2 if problem.fp32_operands else 1)
+    state_fits = problem.causal and not problem.levels and width >= problem.K
+    if problem.delta:
+        return Route.DELTA_SCAN if state_fits else Route.DELTA_TREE
+    if not state_fits:
+        return Route.DECAY_TREE
+    transposed_state_fits = width >= problem.V + problem.normalize
+    return Route.DECAY_SCAN if transposed_state_fits and problem.H == problem.G else Route.DECAY_MIXED
+
+
+def _tiling(problem: Problem, route: Route, chunk_size: int, settings: Settings) -> Tiling:
+    K, V, fp32 = problem.K, problem.V, problem.fp32_operands
+    VS = V + problem.normalize
+    segment = chunk_size * settings.segment_chunks
+    # Tiles are at least 64 wide, and K is never ragged past a 128-wide one: Triton has miscompiled both.
+    BK = 128 if (K % 128 == 0 or 64 < K < 128) and not fp32 else 64
+    BV = 64
+    SV = 64 if not fp32 or K <= 64 else 32 if K <= 128 else 16
+    folded_norm = problem.qk_l2norm and route is Route.DELTA_SCAN
+    dg_parts = {
+        Route.DECAY_SCAN: cdiv(K, TILE),
+        Route.DELTA_SCAN: 2,
+        Route.DELTA_TREE: cdiv(K, TILE) + 1,
+    }.get(route, cdiv(K, BK))
+    return Tiling(
+        VS=VS,
+        VP=cdiv(VS, 16) * 16,
+        KP=max(64, power_of_2(K)),
+        VW=max(64, power_of_2(VS)),
+        LP=power_of_2(problem.L),
+        CHUNK=TILE if problem.delta else chunk_size,
+        SEGMENT=segment,
+        TILES=segment // TILE,
+        DEPTH=(segment // TILE).bit_length() - 1,
+        UPPER=min(segment.bit_length(), problem.L - 1),
+        BK=BK,
+        BV=BV,
+        NK=cdiv(K, BK),
+        NV=cdiv(V, BV),
+        NS=cdiv(VS, BV),
+        SV=SV,
+        SWEEPS=cdiv(V, SV),
+        HB=max(size for size in range(1, settings.max_head_block + 1) if problem.H // problem.G % size == 0),
+        DG_PARTS=dg_parts,
+        SUMS=4 + TILE * (2 if fp32 else 1),
+        FACTORS=6 if folded_norm else 3,
+        prepared=route is Route.DELTA_TREE,
+        folded_norm=folded_norm,
+    )
+
+
+def _shared_memory(device: torch.device) -> int:
+    if device.type != "cuda":  # The interpreter takes an H100's choices.
+        return 227 * 1024
+    properties: Any = torch.cuda.get_device_properties(device)  # The stubs lack this field.
+    return int(properties.shared_memory_per_block_optin)
+
+
+@functools.lru_cache(maxsize=256)
+def make_plan(problem: Problem, chunk_size: int, settings: Settings, device: torch.device) -> Plan:
+    route = _route(problem, settings)
+    tiling = _tiling(problem, route, chunk_size, settings)
+    shared_memory = settings.shared_memory or _shared_memory(device)
+    return Plan(problem, route, tiling, compile_time(Spec(route.value, *problem, *tiling)), shared_memory)

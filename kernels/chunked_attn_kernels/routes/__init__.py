@@ -1,0 +1,1 @@
+"""The launches of each route, in order. Host code only."""

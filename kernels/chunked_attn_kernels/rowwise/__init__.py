@@ -1,0 +1,1 @@
+"""Passes in which each token is on its own."""

@@ -1,0 +1,34 @@
+"""The choices that change speed and rounding but not the result. Only tests and the sweep override them."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+
+class Tuning(NamedTuple):
+    warps: int
+    stages: int  # The depth of a loop's pipeline.
+
+
+class Settings(NamedTuple):
+    segment_chunks: int = 8  # Chunks between two stops of the serial carry: 2, 4 or 8.
+    max_scan_width: int = 128  # Rows of a flat state that fit in one program's registers; half that in fp32.
+    max_head_block: int = 8  # Heads of a group that one program takes, to share q kᵀ or to sum dq and dk.
+    join_dv: bool = True  # Take dv in dk's program where it fits: a pass less, for some spilled registers.
+    shared_memory: int | None = None  # Bytes that a program may use, in place of the device's own limit.
+    tunings: tuple[tuple[str, Tuning], ...] = ()  # By kernel name, in place of its launcher's choice.
+
+
+_settings = ContextVar("settings", default=Settings())  # noqa: B039 (a tuple cannot change)
+current_settings = _settings.get
+
+
+@contextlib.contextmanager
+def override(**changes: Any) -> Iterator[None]:
+    """Changes some fields of the settings for the calls that this thread makes inside the block."""
+    token = _settings.set(current_settings()._replace(**changes))
+    try:
+        yield
+    finally:
+        _settings.reset(token)

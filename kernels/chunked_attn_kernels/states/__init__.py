@@ -1,0 +1,1 @@
+"""The matrices between tiles: nodes, buckets and final states, and their gradients."""

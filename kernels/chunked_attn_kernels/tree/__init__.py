@@ -1,0 +1,1 @@
+"""Kernels that take one tile each, and read its past from stored links."""
