@@ -76,6 +76,7 @@ def decode_kernel(
     BV: tl.constexpr,
     NORMALIZE: tl.constexpr,
     L2NORM: tl.constexpr,
+    CHANNEL_GATE: tl.constexpr,
 ) -> None:
     # With `normalize` every column needs the sum of keys, which is updated too: one program takes them all.
     BLOCKS: tl.constexpr = (V + BV - 1) // BV
@@ -92,7 +93,10 @@ def decode_kernel(
         query *= inverse_norm(query, 0)
         key *= inverse_norm(key, 0)
     query *= scale
-    transition = 1.0 if g is None else tl.exp(_load(g, n, h, 0, active))
+    if CHANNEL_GATE:
+        transition = tl.exp(_load(g, n, h, index, in_k))  # [KP, 1]
+    else:
+        transition = 1.0 if g is None else tl.exp(_load(g, n, h, 0, active))
     token_beta = None if beta is None else _load(beta, n, h, 0, active)
     base = state.ptr + row * state.stride_n + h * state.stride_h + index * state.stride_k
 
@@ -209,6 +213,7 @@ def decode(
         BV=BV,
         NORMALIZE=normalize,
         L2NORM=qk_l2norm,
+        CHANNEL_GATE=g is not None and len(g.shape) == 3,
     )
     if lengths is not None:
         schedule.launch(

@@ -153,10 +153,11 @@ def test_a_nan_reaches_no_earlier_chunk_or_other_sequence(variant, backend, devi
     [*((variant, {}) for variant in CHANNEL_GATED), ("gla", {"normalize": True})],
     ids=str,
 )
+@pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_decoding_continues_a_prefill(variant, options, backend, device):
     call = with_extreme_channels(make_call(variant, device, B=2, T=10, G=2, H=4, L=4, **options))
     want, final = attend(in_fp64(call), reference, output_final_state=True)
-    _, state = attend(tokens(call, slice(6)), backend=backend, output_final_state=True)
+    _, state = attend(tokens(call, slice(6)), backend="torch", output_final_state=True)
     slots = torch.tensor([1, 0], device=device)
     pool = state[slots]
     steps = [decode_step(pool, **step_arguments(call, t), slots=slots, backend=backend) for t in range(6, 10)]
