@@ -1,11 +1,13 @@
 """Public calls through Triton's real launchers into the stand-in libcuda: `real_launches.py [--all]`.
 
 Each case runs twice, on different tensors. Every parameter must reach the driver as the PTX declares it. The
-first call is Triton's ordinary launch, so the second must repeat it with its own tensors in the same roles.
+first call is Triton's ordinary launch. The second goes straight to the binaries, and must repeat the first
+with its own tensors in the same roles.
 """
 
 import struct
 import sys
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -18,6 +20,7 @@ from triton.runtime.jit import JITFunction
 
 from bench import stand_in
 from chunked_attn import decode_step, nn
+from chunked_attn_kernels.launch import DIRECT_LAUNCH
 
 SHAPE = {"G": 2, "H": 2, "K": 16, "V": 16, "L": 4, "dtype": torch.bfloat16}
 PACKED = {"packed": [30, 0, 9], "seen": [5, 0, 77]}
@@ -98,7 +101,10 @@ def observed(call):
 
 def check_twice(name, call):
     # The first call's buffers stay alive, so the second cannot be given their addresses by chance.
-    (first, old), (second, new) = observed(call), observed(call)
+    first, old = observed(call)
+    bypassed = mock.patch.object(triton.JITFunction, "run", side_effect=AssertionError("it was not cached"))
+    with bypassed if DIRECT_LAUNCH else nullcontext():
+        second, new = observed(call)
     assert not (old.keys() & new.keys()) - {0}, f"{name}: the second call got a tensor of the first"
     for want, got in zip(first, second, strict=True):
         assert got == want, f"{name}: the second call launched\n{got}\nand the first\n{want}"
