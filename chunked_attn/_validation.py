@@ -1,11 +1,13 @@
 """Argument checks. Each error names the argument, what came and what fits.
 
-All but the last two functions look at shapes, dtypes and devices only, so torch.compile traces them away.
+All but the last three functions look at shapes, dtypes and devices only, so torch.compile traces them away.
+They run for every token that is generated, so each property is read once and no message is built in advance.
 """
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,34 +32,22 @@ def tensor(name: str, x: object) -> Tensor:
     return x
 
 
-def _check(
-    name: str, x: object, axes: str, shape: Sequence[int | None], dtypes: Sequence[torch.dtype], q: Tensor
-) -> Tensor:
-    """`x` is a tensor on q's device, of one of these dtypes and of this shape. None stands for any size."""
+def _shape(name: str, x: object, dtypes: Sequence[torch.dtype], device: torch.device) -> torch.Size:
+    """The shape of `x`, which is a tensor of one of these dtypes on q's device."""
     x = tensor(name, x)
     if x.dtype not in dtypes:
-        raise TypeError(f"{name} must be {' or '.join(map(str, dtypes))}, got {x.dtype}")
-    if x.device != q.device:
-        raise ValueError(f"{name} must be on q's device, {q.device}, got {x.device}")
-    if x.ndim == len(shape):
-        for got, want in zip(x.shape, shape):  # noqa: B905
-            if want is not None and got != want:
-                break
-        else:
-            return x
-    sizes = [axis if size is None else f"{size}" for axis, size in zip(axes.split(","), shape, strict=True)]
-    known = "" if all(size is None for size in shape) else f" = [{', '.join(sizes)}]"
-    raise ValueError(f"{name} must have shape [{axes}]{known}, got {list(x.shape)}")
+        wanted = "have q's dtype," if name in ("k", "v") else "be"
+        raise TypeError(f"{name} must {wanted} {' or '.join(map(str, dtypes))}, got {x.dtype}")
+    if x.device != device:
+        raise ValueError(f"{name} must be on q's device, {device}, got {x.device}")
+    return x.shape
 
 
-def no_tangents(**arguments: object) -> None:
-    """Forward mode through a registered op would silently give a tangent of zero."""
-    for name, x in arguments.items():
-        if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:
-            raise NotImplementedError(
-                f"{name} has a forward-mode tangent, but chunked-attn has reverse mode only. "
-                "chunked_attn.reference has the attention operators with forward mode"
-            )
+def _wrong_shape(name: str, axes: str, known: Sequence[int | None], got: torch.Size) -> ValueError:
+    """`known` has the sizes that the first axes must have. None stands for any size."""
+    sizes = [axis if size is None else f"{size}" for axis, size in zip_longest(axes.split(","), known)]
+    values = f" = [{', '.join(sizes)}]" if known else ""
+    return ValueError(f"{name} must have shape [{axes}]{values}, got {list(got)}")
 
 
 def flags(**values: object) -> None:
@@ -74,17 +64,6 @@ def scale(value: object) -> float | None:
     return float(value)
 
 
-def _gate(g: object, axes: str, heads: tuple[int, ...], q: Tensor) -> None:
-    """`heads` is the shape with one entry a head. A gate for each channel has K after that."""
-    channels, shape = (*heads, q.shape[-1]), tensor("g", g).shape
-    if shape != (channels if len(shape) == len(channels) else heads):
-        raise ValueError(
-            f"g must have shape [{axes},H] = {list(heads)} or [{axes},H,K] = {list(channels)}, "
-            f"got {list(shape)}"
-        )
-    _check("g", g, axes, shape, FLOATS, q)
-
-
 def tokens(
     q: Tensor,
     k: Tensor,
@@ -96,30 +75,42 @@ def tokens(
     axes: str,
 ) -> None:
     """The per-token tensors. `axes` names the leading ones: "B,T", or "N" for a decode step."""
-    _check("q", q, f"{axes},G,K", [None] * (axes.count(",") + 3), FLOATS, q)
-    *leading, groups, key_dim = q.shape
-    for name, x in (("k", k), ("v", v)):
-        if tensor(name, x).dtype != q.dtype:
-            raise TypeError(f"{name} must have q's dtype, {q.dtype}, got {x.dtype}")
-    _check("k", k, f"{axes},G,K", q.shape, FLOATS, q)
-    _check("v", v, f"{axes},H,V", (*leading, None, None), FLOATS, q)
-    heads, value_dim = v.shape[-2:]
+    device = tensor("q", q).device
+    dtype, q_shape = q.dtype, q.shape
+    if dtype not in FLOATS:
+        raise TypeError(f"q must be {' or '.join(map(str, FLOATS))}, got {dtype}")
+    if len(q_shape) != (3 if axes == "N" else 4):
+        raise _wrong_shape("q", f"{axes},G,K", (), q_shape)
+    k_shape, v_shape = _shape("k", k, (dtype,), device), _shape("v", v, (dtype,), device)
+    if k_shape != q_shape:
+        raise _wrong_shape("k", f"{axes},G,K", q_shape, k_shape)
+    leading, groups, key_dim = q_shape[:-2], q_shape[-2], q_shape[-1]
+    if v_shape[:-2] != leading:
+        raise _wrong_shape("v", f"{axes},H,V", leading, v_shape)
+    heads, value_dim = v_shape[-2], v_shape[-1]
     if groups == 0 or key_dim == 0:
         raise ValueError(f"q must have G and K of at least 1, got G = {groups} and K = {key_dim}")
     if heads == 0 or value_dim == 0:
         raise ValueError(f"v must have H and V of at least 1, got H = {heads} and V = {value_dim}")
     if heads % groups != 0:
         raise ValueError(f"v's heads must be a multiple of q's, got H = {heads} and G = {groups}")
+
+    per_head = (*leading, heads)
     if g is not None:
-        _gate(g, axes, (*leading, heads), q)
-    if beta is not None:
-        _check("beta", beta, f"{axes},H", (*leading, heads), FLOATS, q)
-    if level_scales is not None:
-        _check("level_scales", level_scales, f"{axes},H,L", (*leading, heads, None), FLOATS, q)
-        if not 1 <= level_scales.shape[-1] <= _limits.MAX_LEVELS:
+        shape, per_channel = _shape("g", g, FLOATS, device), (*per_head, key_dim)
+        if shape != (per_channel if len(shape) == len(per_channel) else per_head):
             raise ValueError(
-                f"level_scales must have 1 to {_limits.MAX_LEVELS} levels, got L = {level_scales.shape[-1]}"
+                f"g must have shape [{axes},H] = {list(per_head)} or [{axes},H,K] = {list(per_channel)}, "
+                f"got {list(shape)}"
             )
+    if beta is not None and (shape := _shape("beta", beta, FLOATS, device)) != per_head:
+        raise _wrong_shape("beta", f"{axes},H", per_head, shape)
+    if level_scales is not None:
+        shape = _shape("level_scales", level_scales, FLOATS, device)
+        if shape[:-1] != per_head:
+            raise _wrong_shape("level_scales", f"{axes},H,L", per_head, shape)
+        if not 1 <= shape[-1] <= _limits.MAX_LEVELS:
+            raise ValueError(f"level_scales must have 1 to {_limits.MAX_LEVELS} levels, got L = {shape[-1]}")
     if normalize and (beta is not None or level_scales is not None):
         name = "level_scales" if beta is None else "beta"
         raise ValueError(f"normalize=True cannot be combined with {name}: pass one or the other")
@@ -136,27 +127,38 @@ def sequences(cu_seqlens: Tensor | None, q: Tensor) -> int:
     """Check `cu_seqlens`, and return the number of sequences."""
     if cu_seqlens is None:
         return q.shape[0]
-    _check("cu_seqlens", cu_seqlens, "N+1", (None,), INDICES, q)
-    if cu_seqlens.shape[0] == 0:
+    shape = _shape("cu_seqlens", cu_seqlens, INDICES, q.device)
+    if len(shape) != 1:
+        raise _wrong_shape("cu_seqlens", "N+1", (), shape)
+    if shape[0] == 0:
         raise ValueError("cu_seqlens must hold N+1 boundaries starting with 0, got an empty tensor")
     if q.shape[0] != 1:
         raise ValueError(f"cu_seqlens needs the sequences packed along T with B = 1, got B = {q.shape[0]}")
-    return cu_seqlens.shape[0] - 1
+    return shape[0] - 1
 
 
 def slots(value: Tensor | None, q: Tensor) -> int | None:
     """Check `slots`, and return the rows that the state must have: None for a pool of any size."""
     if value is None:
         return q.shape[0]
-    _check("slots", value, "N", q.shape[:1], INDICES, q)
+    if (shape := _shape("slots", value, INDICES, q.device)) != q.shape[:1]:
+        raise _wrong_shape("slots", "N", q.shape[:1], shape)
     return None
+
+
+def _buckets(name: str, x: Any, axes: str, rows: int | None, row: tuple[int, ...], q: Tensor) -> Tensor:
+    shape = _shape(name, x, (state_dtype(q.dtype),), q.device)
+    if shape[1:] != row or (rows is not None and shape[0] != rows):
+        raise _wrong_shape(name, axes, (rows, *row), shape)
+    return x
 
 
 def flat_state(name: str, state: object, rows: int | None, q: Tensor, v: Tensor, normalize: bool) -> Tensor:
     if isinstance(state, FenwickState):
         raise TypeError(f"{name} must be a tensor [N,H,K,V] without level_scales, got a FenwickState")
-    shape = (rows, v.shape[-2], q.shape[-1], v.shape[-1] + (1 if normalize else 0))
-    return _check(name, state, "N,H,K,V+1" if normalize else "N,H,K,V", shape, (state_dtype(q.dtype),), q)
+    v_shape = v.shape
+    row = (v_shape[-2], q.shape[-1], v_shape[-1] + (1 if normalize else 0))
+    return _buckets(name, state, "N,H,K,V+1" if normalize else "N,H,K,V", rows, row, q)
 
 
 def fenwick_state(
@@ -164,9 +166,11 @@ def fenwick_state(
 ) -> FenwickState:
     if not isinstance(state, FenwickState):
         raise TypeError(f"{name} must be a FenwickState with level_scales, got {type(state).__name__}")
-    shape = (rows, level_scales.shape[-1], v.shape[-2], q.shape[-1], v.shape[-1])
-    _check(f"{name}.buckets", state.buckets, "N,L,H,K,V", shape, (state_dtype(q.dtype),), q)
-    _check(f"{name}.lengths", state.lengths, "N", state.buckets.shape[:1], (torch.int64,), q)
+    v_shape = v.shape
+    row = (level_scales.shape[-1], v_shape[-2], q.shape[-1], v_shape[-1])
+    pool = _buckets(f"{name}.buckets", state.buckets, "N,L,H,K,V", rows, row, q).shape[:1]
+    if (shape := _shape(f"{name}.lengths", state.lengths, (torch.int64,), q.device)) != pool:
+        raise _wrong_shape(f"{name}.lengths", "N", pool, shape)
     return state
 
 
@@ -209,7 +213,17 @@ def backend(
         raise error(_limits.refusal(reason))
 
 
-# The checks below read values, so they run inside the ops, and only on tensors that are on the host.
+# The checks below run inside the ops. Values are read only from tensors that are on the host.
+
+
+def no_tangents(**arguments: object) -> None:
+    """Forward mode through a registered op would silently give a tangent of zero."""
+    for name, x in arguments.items():
+        if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:
+            raise NotImplementedError(
+                f"{name} has a forward-mode tangent, but chunked-attn has reverse mode only. "
+                "chunked_attn.reference has the attention operators with forward mode"
+            )
 
 
 def host_positions(cu_seqlens: Tensor | None, lengths: Tensor | None, total: int) -> None:

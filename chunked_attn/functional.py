@@ -162,7 +162,9 @@ def decode_step(
 
 def _autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Cast as autocast does for a matrix product. Gates, scales and states keep their precision."""
-    device = _validation.tensor("q", q).device.type
+    if not isinstance(q, Tensor):
+        return q, k, v  # to be refused by the checks
+    device = "cuda" if q.is_cuda else q.device.type  # A device's type is slow to read.
     if not _dtypes.autocast_enabled(device):
         return q, k, v
     dtype = torch.get_autocast_dtype(device)

@@ -93,7 +93,8 @@ def define(
 
     Args:
         name: A private op's starts with an underscore.
-        run: Its annotations give the schema. Its results share no memory with each other or with arguments.
+        run: Its annotations give the schema. It takes no lists of tensors, and its results share no memory
+            with each other or with its arguments.
         fake: Gives the results' shapes and dtypes from the same arguments.
         gradient: What autograd saves, and how it goes back.
         mutates: The arguments that `run` changes in place. It calls `increment_version` on them.
@@ -117,6 +118,8 @@ def _never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _autograd_kernel(op: OpOverload, run: Callable[..., Any], gradient: Gradient) -> Callable[..., Any]:
     names = [argument.name for argument in op._schema.arguments]
+    # Autograd pays for each argument that it is given, so it gets none after the last tensor.
+    tensors = max(i + 1 for i, argument in enumerate(op._schema.arguments) if "Tensor" in str(argument.type))
     returns_list = isinstance(op._schema.returns[0].type, _C.ListType)
 
     def below_autograd(keys: _C.DispatchKeySet, arguments: tuple[Any, ...]) -> Any:
@@ -125,14 +128,16 @@ def _autograd_kernel(op: OpOverload, run: Callable[..., Any], gradient: Gradient
                 return run(*arguments)
             return op.redispatch(keys & _C._after_autograd_keyset, *arguments)
 
-    def forward(ctx: Any, keys: _C.DispatchKeySet, *arguments: Any) -> Any:
+    def forward(
+        ctx: Any, keys: _C.DispatchKeySet, arguments: tuple[Any, ...], *tracked: Tensor | None
+    ) -> Any:
         results = below_autograd(keys, arguments)
         gradient.save(ctx, arguments, results)
         return tuple(results) if returns_list else results
 
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients = gradient.differentiate(ctx, *upstream)
-        return None, *gradients, *[None] * (len(names) - len(gradients))
+        return None, None, *gradients, *[None] * (tensors - len(gradients))
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     node: Any = type(f"chunked_attn_{op._opname}_", (torch.autograd.Function,), methods)
@@ -140,9 +145,9 @@ def _autograd_kernel(op: OpOverload, run: Callable[..., Any], gradient: Gradient
     def kernel(keys: _C.DispatchKeySet, *arguments: Any) -> Any:
         if forward_ad._current_level >= 0:
             _validation.no_tangents(**dict(zip(names, arguments, strict=True)))
-        if not (torch.is_grad_enabled() and _C._any_requires_grad(*arguments)):
+        if not (torch.is_grad_enabled() and _C._any_requires_grad(*arguments[:tensors])):
             return below_autograd(keys, arguments)
-        results = node.apply(keys, *arguments)
+        results = node.apply(keys, arguments, *arguments[:tensors])
         return list(results) if returns_list else results
 
     return kernel

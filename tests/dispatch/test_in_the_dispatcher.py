@@ -172,6 +172,12 @@ def test_backward_notices_a_history_that_a_step_changed(backend, device):
         y.sum().backward()
 
 
+def test_ordinary_tensors_enter_the_dispatcher_once(monkeypatch, device):
+    monkeypatch.setattr(type(OPS.forward.default), "redispatch", None)
+    x = sample().detach().to(device).requires_grad_()
+    assert all(each.isfinite().all() for each in with_gradient(attention, x))
+
+
 def test_ops_stay_opaque_where_the_compiler_skips_their_caller():
     graphs = []
 
