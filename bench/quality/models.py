@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from chunked_attn import nn
-from chunked_attn.nn._layers.recurrent import level_scales
+from chunked_attn.nn._layers.recurrent import to_level_scales
 
 from .task import UNSCORED, Examples, Predictor, Task, mean
 
@@ -40,7 +40,7 @@ def build(task: Task, name: str, width: int, seed: int) -> nn.CausalLM:
     size, model = width // task.heads, MODELS[name]
     options: dict[str, dict[str, Any]] = {
         "LinearAttention": {"feature_map": "identity", "use_short_conv": True},
-        "Mamba2": {"expand": 1, "state_size": size, "n_groups": task.heads},
+        "Mamba2": {"expand": 1, "state_size": size, "n_groups": task.heads, "norm_groups": 1},
         "GatedDeltaNet": {"head_dim": size, "expand_v": 1},
         "SoftmaxAttention": {"use_short_conv": True},
     }
@@ -103,7 +103,7 @@ def level_weights(
     def record(layer: Any, inputs: tuple[Tensor, ...]) -> None:
         projection = layer.in_proj if isinstance(layer, nn.Mamba2) else layer.l_proj
         projected = projection(inputs[0])[..., -layer.L.numel() :]
-        seen.append(level_scales(projected, layer.L, layer.level_bias).mean(2).cpu())
+        seen.append(to_level_scales(projected, layer.L, layer.level_bias).mean(2).cpu())
 
     hooks = [block.get_submodule("mixer").register_forward_pre_hook(record) for block in model.blocks]
     scales, positions = [], []

@@ -5,12 +5,15 @@ op runs, so such a program is not tied to the machine that traced it.
 """
 
 from .attention import backward, decode, forward, forward_op, refuse_gradient
+from .cached_softmax import cached_packed_softmax, cached_softmax
 from .conv import conv, conv_step
 from .norm import gated_norm
 from .packed_softmax import packed_softmax
 
 __all__ = [
     "backward",
+    "cached_packed_softmax",
+    "cached_softmax",
     "conv",
     "conv_step",
     "decode",

@@ -2,6 +2,7 @@
 
 from . import _pickles
 from ._base.cache import Cache
+from ._base.weight_decay import parameter_groups
 from ._layers.convert import to_log_linear
 from ._layers.deltanet import DeltaNet, GatedDeltaNet, LogLinearGatedDeltaNet
 from ._layers.gla import GatedLinearAttention, LogLinearGatedLinearAttention
@@ -30,6 +31,7 @@ __all__ = [
     "Mamba2",
     "MultiheadAttention",
     "SoftmaxAttention",
+    "parameter_groups",
     "to_log_linear",
 ]
 

@@ -6,16 +6,18 @@ the classes keep the module names of the first release, and those names lead to 
 
 import sys
 
-from ._layers import deltanet, linear, mamba2, multihead, softmax
+from ._layers import conv, deltanet, linear, mamba2, multihead, norm, softmax
 from ._lm import config, model
 
 _PICKLED_AS = {
     "chunked_attn.nn._config": config,
+    "chunked_attn.nn._conv": conv,
     "chunked_attn.nn._deltanet": deltanet,
     "chunked_attn.nn._linear": linear,
     "chunked_attn.nn._mamba2": mamba2,
     "chunked_attn.nn._model": model,
     "chunked_attn.nn._multihead": multihead,
+    "chunked_attn.nn._norm": norm,
     "chunked_attn.nn._softmax": softmax,
 }
 

@@ -7,7 +7,16 @@ from itertools import accumulate, pairwise
 import pytest
 import torch
 from helpers import assert_close
-from layer_cases import assert_refused, assert_same, contents, every_layer, inputs, make_layer, make_model
+from layer_cases import (
+    HEADS,
+    assert_refused,
+    assert_same,
+    contents,
+    every_layer,
+    inputs,
+    make_layer,
+    make_model,
+)
 
 from chunked_attn import nn
 
@@ -120,6 +129,70 @@ def test_decoding_under_autocast_and_inference_mode(kind, device):
     for cache in (nn.Cache(), nn.Cache.allocate(layer, 2, 12)):
         with torch.inference_mode(), torch.autocast(device.type, torch.bfloat16):
             assert_close(in_pieces(layer, x, [0, 7, 8, 9, 12], cache), layer(x), 2e-2)
+
+
+@pytest.mark.parametrize("slots", [None, [0], [1]])
+def test_a_growing_cache_keeps_room_only_for_what_it_holds(slots):
+    layer, cache, fresh = make_layer("SoftmaxAttention"), nn.Cache(), nn.Cache()
+    x, mask = inputs(2, 9, layer), torch.arange(9) < torch.tensor([[7], [3]])
+    layer(x, mask, cache=cache)
+    layer(x[:, :7], cache=fresh)
+    assert cache.nbytes == fresh.nbytes  # pads take no room
+    cache.reset(slots)
+    kept = [0 if slots is None or row in slots else length for row, length in enumerate([7, 3])]
+    assert contents(cache)[0, "keys"].shape[1] == max(kept)
+    y = layer(x[:, 7:], cache=cache)
+    for row, length in enumerate(kept):
+        assert_same(y[row], layer(torch.cat([x[row, :length], x[row, 7:]])[None])[0, length:])
+
+
+@pytest.fixture
+def attention_calls(monkeypatch):
+    """For each call to PyTorch's attention, its scores for one head, and the size of its mask."""
+    calls, attend = [], torch.nn.functional.scaled_dot_product_attention
+
+    def counted(q, k, v, mask=None, **options):
+        calls.append((q[..., 0].numel() // HEADS * k.shape[2], 0 if mask is None else mask.numel()))
+        return attend(q, k, v, mask, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", counted)
+    return calls
+
+
+@pytest.mark.parametrize("pool", [True, False], ids=["pool", "growing"])
+def test_packed_prompts_cost_what_each_would_alone(pool, attention_calls):
+    layer, counts = make_layer("SoftmaxAttention"), [40] + [2] * 20
+    x, bounds = inputs(1, 80, layer), torch.tensor([0, *accumulate(counts)])
+    cache = nn.Cache.allocate(layer, 21, 500) if pool else nn.Cache()
+    for turn in (1, 2):
+        attention_calls.clear()
+        layer(x, cu_seqlens=bounds, cache=cache)
+        assert sum(scores for scores, _ in attention_calls) == sum(n * turn * n for n in counts)
+
+
+def test_a_long_prompt_needs_no_mask_of_its_length_squared(attention_calls, monkeypatch):
+    monkeypatch.setattr("chunked_attn._torch_path.cached_softmax._MASK_ENTRIES_ON_CPU", 8000)
+    layer = make_layer("SoftmaxAttention")
+    x, pool = inputs(2, 101, layer), nn.Cache.allocate(layer, 2, 5000)
+    mask = torch.arange(101) >= torch.tensor([[0], [13]])
+    want = layer(x, mask)
+    attention_calls.clear()
+    assert_same(in_pieces(layer, x, [0, 30, 100, 101], pool, mask), want)
+    assert attention_calls[0] == (2 * 30 * 30, 0)
+    assert attention_calls[-1][0] == 2 * 101  # a step, on a CPU, reads no more than the longest row
+    assert max(size for _, size in attention_calls) <= 8000
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_compiled_prefill_continues_a_pool(packed, device):
+    torch.compiler.reset()
+    layer = make_layer("SoftmaxAttention", device, use_short_conv=False)
+    x, pool = inputs(1, 7, layer), nn.Cache.allocate(layer, 2, 9)
+    call = {"cache": pool, "slots": torch.tensor([1], device=device)}
+    layer(x[:, :3], **call)
+    bounds = torch.tensor([0, 4], device=device) if packed else None
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    assert_same(compiled(x[:, 3:], cu_seqlens=bounds, **call), layer(x)[:, 3:])
 
 
 def test_the_state_does_not_grow_with_the_length():

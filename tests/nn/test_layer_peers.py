@@ -34,7 +34,9 @@ def test_mamba2_follows_transformers(groups, bias, limit):
     shared = {"hidden_size": 16, "num_heads": 4, "head_dim": 8, "state_size": 6, "n_groups": groups}
     config = module.Mamba2Config(**shared, use_bias=bias, time_step_limit=limit, chunk_size=8)
     theirs = module.Mamba2Mixer(config, layer_idx=0).eval()
-    assert_follows(nn.Mamba2(**shared, bias=bias, dt_limit=limit), theirs, theirs)
+    # Releases of transformers differ in whether the norm takes each group or the whole width.
+    norm_groups = 32 // (getattr(theirs.norm, "group_size", None) or 32)
+    assert_follows(nn.Mamba2(**shared, bias=bias, dt_limit=limit, norm_groups=norm_groups), theirs, theirs)
 
 
 def test_softmax_attention_follows_llama():
@@ -187,11 +189,11 @@ def test_log_linear_mamba2_follows_fla(options, fla):
     assert_follows(nn.LogLinearMamba2(**options), theirs, lambda x: theirs.cuda_kernels_forward(x)[0])
 
 
-def test_log_linear_gated_deltanet_is_flas_layer_with_levels(fla, monkeypatch):
-    theirs, ours = (
-        fla.GatedDeltaNet(16, head_dim=6, num_heads=2),
-        nn.LogLinearGatedDeltaNet(16, 2, num_levels=4),
-    )
+@pytest.mark.parametrize(("scale", "norm_eps"), [(None, 1e-5), (1.0, 1e-5 / 6)], ids=["fla", "paper"])
+def test_log_linear_gated_deltanet_is_flas_layer_with_levels(scale, norm_eps, fla, monkeypatch):
+    """The log-linear paper's layer leaves q unscaled, which only the norm's epsilon can tell."""
+    theirs = fla.GatedDeltaNet(16, head_dim=6, num_heads=2)
+    ours = nn.LogLinearGatedDeltaNet(16, 2, num_levels=4, norm_eps=norm_eps)
     theirs.l_proj, theirs.L = torch.nn.Linear(16, 8, bias=False), torch.nn.Parameter(torch.ones(2, 4))
 
     def call(x):
@@ -199,12 +201,17 @@ def test_log_linear_gated_deltanet_is_flas_layer_with_levels(fla, monkeypatch):
 
         def operator(q, k, v, g, beta, A_log, dt_bias, **_):
             g = -A_log.exp() * F.softplus(g + dt_bias)
-            return reference.log_linear_attention(q, k, v, scales, g=g, beta=beta.sigmoid(), qk_l2norm=True)
+            return reference.log_linear_attention(
+                q, k, v, scales, g=g, beta=beta.sigmoid(), scale=scale, qk_l2norm=True
+            )
 
         monkeypatch.setattr(sys.modules[type(theirs).__module__], "chunk_gated_delta_rule", operator)
         return theirs(x)[0]
 
     assert_follows(ours, theirs, call)
+    if scale is not None:
+        with pytest.raises(AssertionError):
+            assert_follows(nn.LogLinearGatedDeltaNet(16, 2, num_levels=4), theirs, call)
 
 
 @pytest.mark.parametrize("kind", ["LinearAttention", "LogLinearAttention"])

@@ -139,7 +139,7 @@ def test_no_tokens(kind, shape, device):
         ("LinearAttention", {}),
         ("LinearAttention", {"normalize": False, "feature_map": torch.nn.Softplus(), "use_short_conv": True}),
         ("Mamba2", {}),
-        ("Mamba2", {"n_groups": 2, "bias": False}),
+        ("Mamba2", {"n_groups": 2, "norm_groups": 1, "bias": False}),
         ("Mamba2", {"n_groups": 2, "norm_groups": 4, "conv_bias": False, "dt_limit": (0.02, 0.05)}),
         ("DeltaNet", {"expand_k": 0.5}),
         ("GatedDeltaNet", {}),
@@ -182,6 +182,76 @@ def test_the_log_linear_normaliser_has_range_in_fp16(device):
     with torch.autocast(device.type, torch.float16):
         got = layer(x)
     assert_close(got, layer(x), 6e-3)
+
+
+def large_values(kind, device, dtype, **options):
+    """A layer that hardly decays, and tokens whose sum is beyond fp16's range when it reaches the norm."""
+    layer = make_layer(kind, device, torch.float32, **options)
+    with torch.no_grad():
+        for name, parameter in layer.named_parameters():
+            if name == "A_log":
+                parameter.fill_(-20)
+            elif name == "dt_bias":
+                parameter.fill_(1)
+            elif name == "level_bias":
+                parameter.fill_(6e4)
+    x = (60 + inputs(1, 70, layer)).half()
+    return layer.half().to(dtype), x.to(dtype)
+
+
+@pytest.mark.parametrize("autocast", [True, False], ids=["autocast", "half"])
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("LinearAttention", {"normalize": False}),
+        ("LogLinearAttention", {}),
+        ("Mamba2", {}),
+        ("LogLinearMamba2", {"level_bias": True}),
+        ("LogLinearGatedDeltaNet", {}),
+    ],
+)
+def test_nothing_overflows_fp16_before_the_norm(kind, options, autocast, device):
+    exact, x = large_values(kind, device, torch.float64, **options)
+    peaks, norm = [], exact.norm if "Mamba" in kind else exact.o_norm
+    norm.register_forward_pre_hook(lambda _, arguments: peaks.append(arguments[0].abs().max()))
+    want = gradients(exact, x)
+    assert peaks[0] > torch.finfo(torch.float16).max
+
+    layer, x = large_values(kind, device, torch.float32 if autocast else torch.float16, **options)
+    with torch.autocast(device.type, torch.float16, enabled=autocast):
+        got, cache = gradients(layer, x), nn.Cache()
+        with torch.no_grad():
+            pieces = [layer(piece, cache=cache) for piece in x.split([69, 1], 1)]
+    assert got["y"].dtype == pieces[1].dtype == torch.float16
+    assert_close(got["y"], want["y"], 2e-2)
+    assert_close(pieces[1], want["y"][:, 69:], 2e-2)
+    assert got["x"].isfinite().all()
+
+
+def test_the_kernels_keep_fp16_layers_in_range(device):
+    pytest.importorskip("triton")
+    exact, x = large_values("Mamba2", device, torch.float64)
+    layer = large_values("Mamba2", device, torch.float16, backend="triton", chunk_size=64)[0]
+    got = gradients(layer, x.half())
+    assert_close(got["y"], exact(x), 2e-2)
+    assert got["x"].isfinite().all()
+
+
+def test_a_feature_map_may_leave_the_range_of_fp16(device):
+    layer = make_layer("LinearAttention", device, torch.float32, feature_map=lambda x: (x.float() + 12).exp())
+    x = inputs(1, 9, layer)
+    with torch.autocast(device.type, torch.float16):
+        got = layer(x)
+    assert_close(got, layer(x), 1e-2)
+
+
+def test_mamba2_warns_when_groups_leave_its_norm_in_doubt(recwarn):
+    for options in ({}, {"n_groups": 2, "norm_groups": 1}, {"n_groups": 2, "norm_groups": 2}):
+        nn.Mamba2(16, 2, **options)
+    assert nn.LogLinearMamba2(16, 2, n_groups=2).norm.group_size == 16
+    assert not recwarn
+    with pytest.warns(UserWarning, match="norm_groups=2"):
+        assert nn.Mamba2(16, 2, n_groups=2).norm.group_size == 32
 
 
 @pytest.mark.parametrize(

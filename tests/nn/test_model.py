@@ -135,6 +135,15 @@ def test_generation_stops_at_the_end_token():
         row + [-1] * (longest - len(row)) for row in rows
     ]
 
+    rows = [row[: min(row.index(4), row.index(7)) + 1] for row in generate().tolist()]
+    assert {row[-1] for row in rows} == {4, 7}
+    want = [row + [7] * (max(map(len, rows)) - len(row)) for row in rows]
+    for several in ([7, 4], (7, 4), torch.tensor([7, 4])):
+        assert generate(eos_token_id=several).tolist() == want
+    for bad in ({"eos_token_id": "</s>"}, {"eos_token_id": [1.5]}, {"pad_token_id": [1, 2]}):
+        with pytest.raises((TypeError, ValueError), match="token_id must be"):
+            generate(**bad)
+
 
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p", "weights"),

@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import assert_close
-from layer_cases import make_model
+from layer_cases import make_model, shake
 
 from chunked_attn import nn
 
-pytest.importorskip("safetensors")
+safetensors_torch = pytest.importorskip("safetensors.torch")
 
 STORED = Path(__file__).parent / "stored" / "format1"
 IDS = torch.arange(9)[None]
@@ -95,6 +95,93 @@ def test_interrupted_saves_leave_a_whole_model(first, second, tmp_path, monkeypa
     assert files(tmp_path).keys() == before.keys()
 
 
+@pytest.mark.parametrize("renames", [1, 2, 3])
+@pytest.mark.parametrize("pending", [False, True])
+def test_a_save_during_a_load_does_not_mix_two_models(pending, renames, tmp_path, monkeypatch):
+    """The two models have the same shapes, so only their outputs can show a mixture."""
+    options = [{"DeltaNet": {"allow_neg_eigval": flag}} for flag in (False, True)]
+    old, new = (make_model(["DeltaNet"], layer_options=option) for option in options)
+    shake(new)
+    if pending:
+        save_until(old, tmp_path, 2, monkeypatch)
+    else:
+        old.save(tmp_path)
+    load_file, saves = safetensors_torch.load_file, [new]
+
+    def after_a_save(path):
+        if saves and renames == 3:
+            saves.pop().save(tmp_path)
+        elif saves:
+            save_until(saves.pop(), tmp_path, renames + pending, monkeypatch)
+        return load_file(path)
+
+    monkeypatch.setattr(safetensors_torch, "load_file", after_a_save)
+    assert torch.equal(nn.CausalLM.load(tmp_path)(IDS), (old if renames == 1 else new)(IDS))
+
+
+def test_the_next_save_removes_all_that_a_killed_one_left(tmp_path, monkeypatch):
+    def killed(tensors, path, metadata):
+        path.with_name(".tmpAbC123").write_bytes(b"as safetensors names its own")
+        shutil.copytree(tmp_path / "live", tmp_path / "killed")  # before any handler can clean up
+        raise KeyboardInterrupt
+
+    model = make_model(["Mamba2"])
+    model.save(tmp_path / "live")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(safetensors_torch, "save_file", killed)
+        model.save(tmp_path / "live")
+    (tmp_path / "killed" / "model.safetensors.tmp").touch()
+    model.save(tmp_path / "killed")
+    assert sorted(files(tmp_path / "killed")) == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize("committed", [False, True])
+@pytest.mark.parametrize("size", [0, 20, -20])
+def test_a_cut_pending_file(size, committed, tmp_path, monkeypatch):
+    old, new = make_model(["Mamba2"]), shake(make_model(["Mamba2"]))
+    old.save(tmp_path)
+    save_until(new, tmp_path, 1 + committed, monkeypatch)
+    pending = tmp_path / "model.safetensors.pending"
+    pending.write_bytes(pending.read_bytes()[:size])
+    if committed:
+        with pytest.raises(ValueError, match="pending is not a whole safetensors file"):
+            nn.CausalLM.load(tmp_path)
+    else:
+        assert torch.equal(nn.CausalLM.load(tmp_path)(IDS), old(IDS))
+    new.save(tmp_path)
+    assert torch.equal(nn.CausalLM.load(tmp_path)(IDS), new(IDS))
+
+
+def test_weights_from_another_save_load_with_a_warning(tmp_path):
+    model = shake(make_model(["Mamba2"]))
+    model.save(tmp_path / "other")
+    make_model(["Mamba2"]).save(tmp_path)
+    shutil.copy(tmp_path / "other" / "model.safetensors", tmp_path)
+    with pytest.warns(UserWarning, match="comes from another save"):
+        assert torch.equal(nn.CausalLM.load(tmp_path)(IDS), model(IDS))
+
+
+def test_later_edits_of_the_options_are_not_saved(tmp_path):
+    options = {"Mamba2": {"dt_limit": [0.0, 0.02], "norm_before_gate": False}}
+    config = nn.CausalLMConfig(11, 16, 1, 2, "Mamba2", options)
+    options["Mamba2"]["dt_limit"][1] = 5.0
+    assert config.layer_options["Mamba2"]["dt_limit"] == [0.0, 0.02]
+    model = nn.CausalLM(config)
+    config.layer_options["Mamba2"]["norm_before_gate"] = True
+    model.blocks[0].mixer.backend = "torch"
+    model.save(tmp_path)
+    assert torch.equal(nn.CausalLM.load(tmp_path)(IDS), model(IDS))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_with_a_byte_order_mark(encoding, tmp_path):
+    model = make_model(["Mamba2"])
+    model.save(tmp_path)
+    (tmp_path / "config.json").write_text((tmp_path / "config.json").read_text(), encoding=encoding)
+    assert nn.CausalLM.load(tmp_path).config == model.config
+    model.save(tmp_path)
+
+
 def test_a_full_disk_leaves_the_earlier_files(tmp_path, monkeypatch):
     def half_written(tensors, path, metadata):
         Path(path).write_bytes(b"\0" * 9)
@@ -116,6 +203,14 @@ def test_what_could_not_be_loaded_is_not_saved(tmp_path):
     model.blocks[0].mixer = nn.to_log_linear(model.blocks[0].mixer)
     with pytest.raises(ValueError, match="no longer matches its config"):
         model.save(tmp_path)
+    model = make_model(["DeltaNet"])
+    model.blocks[0].mixer.allow_neg_eigval = False
+    with pytest.raises(
+        ValueError, match=r"blocks\.0\.mixer\.allow_neg_eigval is False, and by the config True"
+    ):
+        model.save(tmp_path)
+    with pytest.raises(ValueError, match="no values to save"):
+        make_model(["Mamba2"], "meta").save(tmp_path)
     assert not files(tmp_path)
 
 

@@ -31,6 +31,10 @@ def to_log_linear(layer: nn.Module, num_levels: int = 15) -> Recurrent:
     if type(layer) not in _TWINS or not isinstance(layer, Recurrent):
         names = ", ".join(flat.__name__ for flat in _TWINS)
         raise TypeError(f"layer must be one of {names}, got {type(layer).__name__}")
+    if any(hasattr(module, "_hf_hook") for module in layer.modules()) and any(
+        parameter.is_meta for parameter in layer.parameters()
+    ):
+        raise ValueError("layer's weights are offloaded: convert it before it is handed to accelerate")
     twin = copy.deepcopy(layer)
     # A twin is its flat layer plus levels, so no option has to be listed here, or can be forgotten.
     twin.__class__ = _TWINS[type(layer)]

@@ -75,15 +75,16 @@ class GatedDeltaNet(Projected):
         if use_decay:
             self.A_log = nn.Parameter(torch.empty(self.num_v_heads, **factory))
             self.dt_bias = nn.Parameter(torch.empty(self.num_v_heads, **factory))
-        self._initialise()
+        self._initialise_own()
 
-    @torch.no_grad()
-    def _initialise(self) -> None:
-        super()._initialise()
-        if self.a_proj is not None:
+    def _initialise(self, name: str, parameter: nn.Parameter) -> None:
+        if name == "A_log":
             # A is uniform on (0, 16]: a draw of 0 would make A_log infinite.
-            self.A_log.copy_((16 * (1 - torch.rand_like(self.A_log, dtype=torch.float32))).log())
-            self.dt_bias.copy_(step_size_bias(self.dt_bias))
+            parameter.copy_((16 * (1 - torch.rand_like(parameter, dtype=torch.float32))).log())
+        elif name == "dt_bias":
+            parameter.copy_(step_size_bias(parameter))
+        else:
+            super()._initialise(name, parameter)
 
     def _mix(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v, levels = self._tokens(x, batch)

@@ -24,9 +24,9 @@ def check_feature_map(feature_map: FeatureMap) -> None:
 
 def features(feature_map: FeatureMap, x: Tensor) -> Tensor:
     if not isinstance(feature_map, str):
-        return feature_map(x).to(x.dtype)
+        return feature_map(x)
     # ELU+1, without the cancellation that makes it 0 below about -6 in bf16.
-    return (x.clamp(max=0).exp() + F.relu(x)).to(x.dtype) if feature_map == "elu" else x
+    return x.clamp(max=0).exp() + F.relu(x) if feature_map == "elu" else x
 
 
 class LinearAttention(Projected):

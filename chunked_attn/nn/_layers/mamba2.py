@@ -1,6 +1,7 @@
 """Mamba-2, flat and log-linear."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -12,9 +13,16 @@ from ...functional import Backend
 from .._base import checks
 from .._base.batch import Batch
 from .._base.module import Device
-from .._conv import ShortConvolution
-from .._norm import GatedNorm
-from .recurrent import Recurrent, step_size_bias
+from .conv import ShortConvolution
+from .norm import GatedNorm
+from .recurrent import Recurrent, operator_dtype, step_size_bias
+
+
+class _Default(int):
+    """An argument's default, told apart from the same number passed on purpose."""
+
+
+_ONE_GROUP = _Default(1)
 
 
 class Mamba2(Recurrent):
@@ -29,7 +37,8 @@ class Mamba2(Recurrent):
         n_groups: The heads of q and k (C and B), which divide `num_heads`.
         conv_kernel: The tokens that the convolution covers.
         bias: Whether the two projections have biases.
-        norm_groups: The parts of the inner width that are normalised separately.
+        norm_groups: The parts of the inner width that are normalised separately. With several `n_groups`,
+            leaving it out gives a warning, because other libraries normalise each group.
         norm_before_gate: Normalise and then gate, instead of the reverse.
         dt_limit: The range to which the step size is clamped.
         dt_min: With `dt_max`, the range in which the step size starts.
@@ -49,7 +58,7 @@ class Mamba2(Recurrent):
         conv_kernel: int = 4,
         bias: bool = False,
         conv_bias: bool = True,
-        norm_groups: int = 1,
+        norm_groups: int = _ONE_GROUP,
         norm_before_gate: bool = False,
         norm_eps: float = 1e-5,
         dt_limit: tuple[float, float] = (0.0, math.inf),
@@ -78,6 +87,13 @@ class Mamba2(Recurrent):
             raise ValueError(f"dt_limit must be (low, high) with 0 <= low <= high, got {dt_limit}")
         if not 0 < dt_min <= dt_max:
             raise ValueError(f"dt_min must be above 0 and at most dt_max = {dt_max}, got {dt_min}")
+        if n_groups > 1 and norm_groups is _ONE_GROUP:
+            warnings.warn(
+                f"Mamba2 has n_groups={n_groups}, but normalises its whole width as one group. Pass "
+                f"norm_groups={n_groups} for weights from a mixer that normalises each group, as mamba_ssm's "
+                "and recent transformers' do, or norm_groups=1 to keep this",
+                stacklevel=2,
+            )
         self.num_v_heads, self.head_dim = num_heads, head_dim
         self.state_size, self.n_groups = state_size, n_groups
         self.dt_limit, self.dt_min, self.dt_max = tuple(dt_limit), dt_min, dt_max
@@ -93,14 +109,17 @@ class Mamba2(Recurrent):
         self.D = nn.Parameter(torch.empty(num_heads, **factory))
         self.norm = GatedNorm(inner, group_size, norm_eps, gate_first=not norm_before_gate, **factory)
         self.out_proj = nn.Linear(inner, hidden_size, bias, **factory)
-        self._initialise()
+        self._initialise_own()
 
-    @torch.no_grad()
-    def _initialise(self) -> None:
-        super()._initialise()
-        self.dt_bias.copy_(step_size_bias(self.dt_bias, self.dt_min, self.dt_max))
-        self.A_log.copy_(torch.ones_like(self.A_log, dtype=torch.float32).cumsum(0).log())
-        self.D.fill_(1)
+    def _initialise(self, name: str, parameter: nn.Parameter) -> None:
+        if name == "dt_bias":
+            parameter.copy_(step_size_bias(parameter, self.dt_min, self.dt_max))
+        elif name == "A_log":
+            parameter.copy_(torch.ones_like(parameter, dtype=torch.float32).cumsum(0).log())
+        elif name == "D":
+            parameter.fill_(1)
+        else:
+            super()._initialise(name, parameter)
 
     @torch.no_grad()
     def _add_level_projection(self, features: int) -> list[Tensor]:
@@ -125,11 +144,12 @@ class Mamba2(Recurrent):
         dt = F.softplus(wide(dt) + self.dt_bias)
         if self.dt_limit != (0.0, math.inf):
             dt = dt.clamp(*self.dt_limit)
-        # dt and D are cast first, so that no tensor of the inner width is made, or kept, in fp32.
+        u = u.to(operator_dtype(u, self.backend))
+        # dt and D are cast to that, so that they widen no tensor of the inner width.
         v = u * dt.to(u.dtype)[..., None]
         o = self._attend(batch, q, k, v, levels, g=-wide(self.A_log).exp() * dt, scale=1.0)
         o = o + u * self.D.to(u.dtype)[:, None]
-        return self.out_proj(self.norm(o.flatten(2), gate, self.backend))
+        return self.out_proj(self.norm(o.flatten(2), gate, self.backend).to(gate.dtype))
 
 
 class LogLinearMamba2(Mamba2):

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 
 from ... import _validation
@@ -12,7 +13,7 @@ from .._base import checks
 from .._base.batch import Batch, on_host
 from .._base.module import Device, Module
 from .linear import FeatureMap, check_feature_map, features
-from .recurrent import attend, check_backend, check_levels, level_scales
+from .recurrent import attend, check_backend, check_levels, to_level_scales
 
 _HIDES = -9000.0  # additive masks use anything from -1e4 (-9984 in bf16) to -inf
 _ARBITRARY_MASK = (
@@ -83,15 +84,20 @@ class MultiheadAttention(Module):
             check_levels(num_levels)
             self.l_proj = nn.Linear(embed_dim, num_heads * num_levels, False, **factory)
             self.L = nn.Parameter(torch.empty(num_heads, num_levels, **factory))
-        self._initialise()
+        self._initialise_own()
 
-    def _initialise(self) -> None:
-        nn.init.xavier_uniform_(self.in_proj_weight)
-        if self.in_proj_bias is not None:
-            nn.init.zeros_(self.in_proj_bias)
+    def _initialise_own(self) -> None:
+        super()._initialise_own()
+        if self.out_proj.bias is not None:
             nn.init.zeros_(self.out_proj.bias)
-        if self.num_levels is not None:
-            nn.init.ones_(self.L)
+
+    def _initialise(self, name: str, parameter: nn.Parameter) -> None:
+        if name == "in_proj_weight":
+            nn.init.xavier_uniform_(parameter)
+        elif name == "in_proj_bias":
+            nn.init.zeros_(parameter)
+        elif name == "L":
+            nn.init.ones_(parameter)
 
     def forward(
         self,
@@ -154,19 +160,19 @@ class MultiheadAttention(Module):
             biases = (None, None) if bias is None else bias.split(split)
             parts = zip((x, batch.pack(value)), weight.split(split), biases, strict=True)
             qkv = torch.cat([F.linear(*part) for part in parts], 2)
-        q, k, v = qkv.unflatten(2, (3, self.num_heads, self.head_dim)).unbind(2)
+        q, k, v = rearrange(qkv, "b t (part h d) -> part b t h d", part=3, h=self.num_heads).unbind()
         o = attend(
             batch,
             features(self.feature_map, q),
             features(self.feature_map, k),
             v,
-            None if self.num_levels is None else level_scales(self.l_proj(x), self.L, None),
+            None if self.num_levels is None else to_level_scales(self.l_proj(x), self.L, None),
             normalize=self.normalize,
             causal=causal,
             backend=self.backend,
             chunk_size=self.chunk_size,
         )
-        return batch.unpack(self.out_proj(o.flatten(2)))
+        return batch.unpack(self.out_proj(o.flatten(2).to(qkv.dtype)))
 
 
 def _same(a: Tensor, b: Tensor) -> bool:

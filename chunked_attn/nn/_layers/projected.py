@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from .._base import checks
 from .._base.batch import Batch
-from .._conv import ShortConvolution, project_heads
-from .._norm import GatedNorm
+from .._base.layer import activation_dtype
+from .conv import ShortConvolution, project_heads
+from .norm import GatedNorm
 from .recurrent import Recurrent
 
 
@@ -74,4 +75,4 @@ class Projected(Recurrent):
             o = norm(o, gate, self.backend)
         elif gate is not None:
             o = o * F.silu(gate)
-        return self.o_proj(o)
+        return self.o_proj(o.to(activation_dtype(x.device, x.dtype)))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ... import _limits, _validation
-from ..._dtypes import wide
+from ..._dtypes import autocast_enabled, wide
 from ...distributed import _attention as sliced
 from ...distributed._summaries import Operator, Tokens
 from ...functional import Backend, decode_step, linear_attention, log_linear_attention
@@ -33,7 +33,7 @@ def check_levels(num_levels: int) -> None:
         raise ValueError(f"num_levels must be 1 to {_limits.MAX_LEVELS}, got {num_levels}")
 
 
-def level_scales(projected: Tensor, L: Tensor, bias: Tensor | None) -> Tensor:
+def to_level_scales(projected: Tensor, L: Tensor, bias: Tensor | None) -> Tensor:
     """λ [B,T,H,levels] from a projection [B,T,H·levels]."""
     logits = wide(projected).unflatten(-1, L.shape) * L
     return F.softplus(logits if bias is None else logits + bias)
@@ -45,12 +45,45 @@ def step_size_bias(like: Tensor, low: float = 1e-3, high: float = 0.1) -> Tensor
     return step.expm1().log()
 
 
+def operator_dtype(v: Tensor, backend: str) -> torch.dtype:
+    """v's dtype, unless that is fp16: a sum over many tokens outgrows its range before the norm can tame it.
+
+    The kernels round their operands to bf16 anyway, and the PyTorch path computes in fp32.
+    """
+    if v.dtype != torch.float16:
+        return v.dtype
+    return torch.bfloat16 if backend == "triton" or (backend == "auto" and v.is_cuda) else torch.float32
+
+
 def attend(
     batch: Batch,
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    scales: Tensor | None,
+    level_scales: Tensor | None,
+    *,
+    normalize: bool = False,
+    backend: Backend,
+    **options: Any,
+) -> Tensor:
+    """The operator on a batch's sequences, in `operator_dtype`. It advances their rows of the cache."""
+    dtype, device = operator_dtype(v, backend), v.device.type
+    q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
+    narrows = autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
+    with torch.autocast(device, enabled=False) if narrows else nullcontext():
+        if not normalize or level_scales is None:
+            return _operator(batch, q, k, v, level_scales, normalize=normalize, backend=backend, **options)
+        # The log-linear operator has no normaliser, so a column of ones sums the scores.
+        o = wide(_operator(batch, q, k, F.pad(v, (0, 1), value=1), level_scales, backend=backend, **options))
+        return (o[..., :-1] / (o[..., -1:] + 1e-6)).to(dtype)
+
+
+def _operator(
+    batch: Batch,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    level_scales: Tensor | None,
     *,
     g: Tensor | None = None,
     beta: Tensor | None = None,
@@ -59,38 +92,28 @@ def attend(
     chunk_size: int | None,
     **options: Any,
 ) -> Tensor:
-    """The operator on a batch's sequences, continuing and advancing its rows of the cache."""
-    if normalize and scales is not None:
-        # The log-linear operator has no normaliser, so a column of ones sums the scores. That sum grows
-        # with the length, beyond the range of fp16.
-        half = v.dtype == torch.float16
-        q, k, padded = (x.float() if half else x for x in (q, k, F.pad(v, (0, 1), value=1)))
-        with torch.autocast(v.device.type, enabled=False) if half and not v.is_meta else nullcontext():
-            o = wide(attend(batch, q, k, padded, scales, chunk_size=chunk_size, **options))
-        return (o[..., :-1] / (o[..., -1:] + 1e-6)).to(v.dtype)
-
     if batch.slices is not None:
         operator = Operator(normalize=normalize, chunk_size=chunk_size, **options)
-        return sliced.attend(batch.slices, operator, Tokens(q, k, v, scales, g, beta), causal=causal)[0]
+        return sliced.attend(batch.slices, operator, Tokens(q, k, v, level_scales, g, beta), causal=causal)[0]
 
     if batch.step:
         pool = batch.in_place("state")
-        state = pool if scales is None else FenwickState(pool, batch.in_place("lengths"))
-        scales, g, beta = (None if x is None else x[:, 0] for x in (scales, g, beta))
+        state = pool if level_scales is None else FenwickState(pool, batch.in_place("lengths"))
+        level_scales, g, beta = (None if x is None else x[:, 0] for x in (level_scales, g, beta))
         options.update(g=g, beta=beta, normalize=normalize, slots=batch.slots)
-        return decode_step(state, q[:, 0], k[:, 0], v[:, 0], scales, **options)[:, None]
+        return decode_step(state, q[:, 0], k[:, 0], v[:, 0], level_scales, **options)[:, None]
 
     options.update(
         g=g, beta=beta, cu_seqlens=batch.cu_seqlens, chunk_size=chunk_size, output_final_state=batch.cached
     )
-    if scales is None:
+    if level_scales is None:
         flat = batch.read("state") if batch.cached else None
         o, flat = linear_attention(q, k, v, causal=causal, normalize=normalize, initial_state=flat, **options)
         if flat is not None:
             batch.write("state", flat)
         return o
     tree = FenwickState(batch.read("state"), batch.read("lengths")) if batch.cached else None
-    o, tree = log_linear_attention(q, k, v, scales, initial_state=tree, **options)
+    o, tree = log_linear_attention(q, k, v, level_scales, initial_state=tree, **options)
     if tree is not None:
         batch.write("state", tree.buckets)
         batch.write("lengths", tree.lengths)
@@ -139,17 +162,22 @@ class Recurrent(Layer):
             self.level_bias = nn.Parameter(torch.full_like(self.L, UNIT_LEVEL_BIAS))
         return projection
 
-    def _initialise(self) -> None:
-        if self.L is not None:
-            nn.init.ones_(self.L)
-        if self.level_bias is not None:
-            nn.init.constant_(self.level_bias, UNIT_LEVEL_BIAS)
+    def _initialise(self, name: str, parameter: nn.Parameter) -> None:
+        if name == "L":
+            nn.init.ones_(parameter)
+        elif name == "level_bias":
+            nn.init.constant_(parameter, UNIT_LEVEL_BIAS)
 
     def _attend(
         self, batch: Batch, q: Tensor, k: Tensor, v: Tensor, levels: Tensor | None, **options: Any
     ) -> Tensor:
-        scales = None if levels is None or self.L is None else level_scales(levels, self.L, self.level_bias)
-        return attend(batch, q, k, v, scales, backend=self.backend, chunk_size=self.chunk_size, **options)
+        """`levels` is the projection from which the level scales come."""
+        level_scales = None
+        if levels is not None and self.L is not None:
+            level_scales = to_level_scales(levels, self.L, self.level_bias)
+        return attend(
+            batch, q, k, v, level_scales, backend=self.backend, chunk_size=self.chunk_size, **options
+        )
 
     def _cache_layout(self, device: torch.device, dtype: torch.dtype) -> Layout:
         shape = self._state_shape(device, dtype)

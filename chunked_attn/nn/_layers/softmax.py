@@ -1,20 +1,19 @@
 """Softmax attention with rotary positions and a KV cache, for hybrids and as a baseline."""
 
 import torch
-import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor, nn
 
 from ... import _rows
 from ..._dtypes import wide
-from ..._ops import packed_softmax
+from ..._ops import cached_packed_softmax, cached_softmax, packed_softmax
+from ..._torch_path.cached_softmax import rows_forward
 from ..._torch_path.softmax import causal_softmax
 from .._base import checks
 from .._base.batch import Batch
 from .._base.entry import Layout
 from .._base.layer import Layer
 from .._base.module import Device
-from .._conv import ShortConvolution, project_heads
+from .conv import ShortConvolution, project_heads
 
 
 class SoftmaxAttention(Layer):
@@ -77,17 +76,15 @@ class SoftmaxAttention(Layer):
         position = offset + _rows.take(batch.read("lengths"), owner) if batch.cached else offset
         q, k = self._rotate(q, k, position)
 
-        bounds = batch.cu_seqlens
         if batch.cached:
-            o = _continue(q, k, v, batch, owner, offset, position)
-        elif bounds is None:
-            o = causal_softmax(q, k, v)
-        elif not batch.packed:
-            # With each row's real tokens first, the causal mask alone hides the padding.
-            q, k, v = (_to_rows(t, batch, batch.shape[1]) for t in (q, k, v))
-            o = _from_rows(causal_softmax(q, k, v), batch, owner, offset)
+            _store(k, v, batch, owner, position)
+        if batch.cached and not batch.fresh:
+            o = _attend_to_cache(q, batch, owner, offset, position)
+        elif batch.packed:
+            o = packed_softmax(q, k, v, batch.cu_seqlens)
         else:
-            o = packed_softmax(q, k, v, bounds)
+            # With each row's real tokens first, the causal mask alone hides the padding.
+            o = _from_rows(causal_softmax(*(_to_rows(t, batch) for t in (q, k, v))), batch, owner, offset)
         return self.o_proj(o.flatten(2))
 
     def _rotate(self, q: Tensor, k: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
@@ -109,11 +106,11 @@ class SoftmaxAttention(Layer):
         return {"keys": token, "values": token, "lengths": ((), torch.int64)}
 
 
-def _to_rows(x: Tensor, batch: Batch, length: int) -> Tensor:
-    """Packed tokens as [N,length,…], each row filled up with zeros."""
+def _to_rows(x: Tensor, batch: Batch) -> Tensor:
+    """The tokens that a mask has packed as [B,T,…], each row filled up with zeros."""
     if batch.cu_seqlens is None:
         return x
-    offset = torch.arange(length, device=x.device)
+    offset = torch.arange(batch.shape[1], device=x.device)
     return _rows.keep(
         offset < batch.counts()[:, None], _rows.take(x[0], batch.cu_seqlens[:-1, None] + offset)
     )
@@ -125,32 +122,25 @@ def _from_rows(o: Tensor, batch: Batch, owner: Tensor, offset: Tensor) -> Tensor
     return _rows.keep(owner < batch.size, _rows.take(o.flatten(0, 1), owner * o.shape[1] + offset))
 
 
-def _continue(
-    q: Tensor, k: Tensor, v: Tensor, batch: Batch, owner: Tensor, offset: Tensor, position: Tensor
-) -> Tensor:
-    """Store the new keys and values, and attend to all that each row holds."""
-    room, past = batch.stored["keys"].shape[1], batch.read("lengths")
-    row = owner if batch.slots is None else _rows.take(batch.slots, owner)
+def _store(k: Tensor, v: Tensor, batch: Batch, owner: Tensor, position: Tensor) -> None:
+    """Put the new keys and values into the cache, those that fit."""
+    keys, values = batch.in_place("keys"), batch.in_place("values")
+    room, row = keys.shape[1], owner if batch.slots is None else _rows.take(batch.slots, owner)
     fits = (owner < batch.size) & (row >= 0) & (position < room)
     index = torch.where(fits, row * room + position, -1).flatten()
-    _rows.put(batch.in_place("keys").flatten(0, 1), index, k.flatten(0, 1))
-    _rows.put(batch.in_place("values").flatten(0, 1), index, v.flatten(0, 1))
-    batch.write("lengths", past + batch.counts())
+    _rows.put(keys.flatten(0, 1), index, k.flatten(0, 1))
+    _rows.put(values.flatten(0, 1), index, v.flatten(0, 1))
+    batch.write("lengths", batch.read("lengths") + batch.counts())
 
-    length = batch.most_tokens()
-    q = _to_rows(q, batch, length)
-    if batch.fresh:
-        o = causal_softmax(q, _to_rows(k, batch, length), _to_rows(v, batch, length))
-        return _from_rows(o, batch, owner, offset)
 
-    # The heads of a group become more queries, because few fused kernels take groups together with a mask.
-    heads = q.shape[2] // k.shape[2]
-    last = (past[:, None] + torch.arange(length, device=q.device)).repeat(1, heads)
-    visible = torch.arange(room, device=q.device) <= last[:, None, :, None]  # [N,1,heads·length,room]
-    keys, values = (batch.read(name).to(q.dtype).transpose(1, 2) for name in ("keys", "values"))
-    o = F.scaled_dot_product_attention(
-        rearrange(q, "n t (g h) d -> n g (h t) d", h=heads), keys, values, visible
-    )
-    o = _from_rows(rearrange(o, "n g (h t) d -> n t (g h) d", h=heads), batch, owner, offset)
+def _attend_to_cache(q: Tensor, batch: Batch, owner: Tensor, offset: Tensor, position: Tensor) -> Tensor:
+    keys = batch.stored["keys"]
+    cached = (keys, batch.stored["values"], batch.slots, batch.read("lengths"))
+    if batch.packed:
+        o = cached_packed_softmax(q, *cached, batch.cu_seqlens)
+    else:
+        # A step has no loop to hide from torch.compile, which can then fuse it.
+        attend = rows_forward if batch.step else cached_softmax
+        o = _from_rows(attend(_to_rows(q, batch), *cached), batch, owner, offset)
     # Where lengths are not read back, a row that outgrew its pool cannot raise an error. It must not pass.
-    return torch.where((position < room)[..., None, None], o, torch.nan)
+    return torch.where((position < keys.shape[1])[..., None, None], o, torch.nan)

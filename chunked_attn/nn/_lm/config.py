@@ -1,6 +1,6 @@
 """The description of a language model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,7 +38,7 @@ class CausalLMConfig:
 
     Attributes:
         layer_types: A layer's class name, or a pattern of them that is repeated to `num_layers`.
-        layer_options: Keyword arguments for each class name. They may override `num_heads`.
+        layer_options: Keyword arguments for each class name. They may override `num_heads`. They are copied.
         intermediate_size: The width of the SwiGLU block after each layer; 0 for none. By default 8/3 of
             `hidden_size`, rounded up to a multiple of 64.
         tie_embeddings: Use the embedding as the output projection.
@@ -72,5 +72,13 @@ class CausalLMConfig:
         for name in self.layer_options:
             checks.one_of("each key of layer_options", name, dict.fromkeys(types))
         object.__setattr__(self, "layer_types", types)
+        object.__setattr__(self, "layer_options", _copied(self.layer_options))
         if self.intermediate_size is None:
             object.__setattr__(self, "intermediate_size", -(-self.hidden_size // 24) * 64)
+
+
+def _copied(value: Any) -> Any:
+    """With new dicts and lists. Other values stay shared, such as a module that is a feature map."""
+    if isinstance(value, Mapping):
+        return {key: _copied(item) for key, item in value.items()}
+    return list(value) if isinstance(value, list) else value

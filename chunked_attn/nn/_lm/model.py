@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +16,12 @@ from .._base import context
 from .._base.batch import Batch, Slots, on_host, real_tokens
 from .._base.cache import Cache
 from .._base.layer import check_cache_use
-from .._base.module import Device, Module
+from .._base.module import Device, Module, settings
 from . import saving
 from .config import LAYERS, CausalLMConfig
 from .sampling import Sampler
+
+_FREE_SETTINGS = {"backend", "chunk_size", "dt_min", "dt_max"}  # they leave a trained function as it is
 
 
 class _SwiGLU(Module):
@@ -58,19 +61,19 @@ class CausalLM(Module):
         if not isinstance(config, CausalLMConfig):
             raise TypeError(f"config must be a CausalLMConfig, got {type(config).__name__}")
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.config, size = config, config.hidden_size
+        self.config, size = dataclasses.replace(config), config.hidden_size  # with layer_options of its own
         self.embedding = nn.Embedding(config.vocab_size, size, **factory)
         self.blocks = nn.ModuleList(_Block(config, i, **factory) for i in range(config.num_layers))
         self.norm = nn.RMSNorm(size, config.norm_eps, **factory)
         self.lm_head = None if config.tie_embeddings else nn.Linear(size, config.vocab_size, False, **factory)
-        self._initialise()
+        self._initialise_own()
 
     def reset_parameters(self) -> None:
         for block in self._blocks():
             block.reset_parameters()
         super().reset_parameters()
 
-    def _initialise(self) -> None:
+    def _initialise_own(self) -> None:
         nn.init.normal_(self.embedding.weight, std=0.02)
 
     def _blocks(self) -> list[Any]:
@@ -144,19 +147,24 @@ class CausalLM(Module):
         temperature: float = 0.0,
         top_k: int | None = None,
         top_p: float | None = None,
-        eos_token_id: int | None = None,
+        eos_token_id: int | Sequence[int] | Tensor | None = None,
         pad_token_id: int | None = None,
         generator: torch.Generator | None = None,
     ) -> Tensor:
         """The prompts [B,T], padded on either side, followed by up to `max_new_tokens` tokens.
 
-        A temperature of 0 takes the likeliest token. A row that has given `eos_token_id` is filled with
-        `pad_token_id` (by default that same token), and generation stops when all rows have.
+        A temperature of 0 takes the likeliest token. A row that has given `eos_token_id`, or one of several,
+        is filled with `pad_token_id` (by default the first of them). Generation stops when all rows have.
         """
         self._check_tokens("input_ids", input_ids, self.config.vocab_size)
         if isinstance(max_new_tokens, bool) or not isinstance(max_new_tokens, int) or max_new_tokens < 0:
             raise ValueError(f"max_new_tokens must be an int of at least 0, got {max_new_tokens!r}")
         sample = Sampler(temperature, top_k, top_p, generator)
+        end_tokens = _token_ids("eos_token_id", eos_token_id).to(input_ids.device)
+        padding = _token_ids("pad_token_id", pad_token_id)
+        if len(padding) > 1:
+            raise ValueError(f"pad_token_id must be one token, got {pad_token_id!r}")
+        padding = (padding if len(padding) else end_tokens[:1]).to(input_ids)
         real = torch.ones_like(input_ids, dtype=torch.bool)
         if attention_mask is not None:
             real = real_tokens(attention_mask, input_ids, cached=False)
@@ -167,12 +175,12 @@ class CausalLM(Module):
         done = torch.zeros_like(real[:, :1])
         call = {"attention_mask": attention_mask, "keep": real.cumsum(1).argmax(1, keepdim=True)}
         for _ in range(max_new_tokens):
-            tokens, call = sample(self(tokens, cache=cache, **call)[:, 0])[:, None].to(input_ids.dtype), {}
-            if eos_token_id is None:
+            tokens, call = sample(self(tokens, cache=cache, **call)[:, 0])[:, None].to(input_ids), {}
+            if len(end_tokens) == 0:
                 pieces.append(tokens)
                 continue
-            pieces.append(tokens.masked_fill(done, eos_token_id if pad_token_id is None else pad_token_id))
-            done = done | (tokens == eos_token_id)
+            pieces.append(torch.where(done, padding, tokens))
+            done = done | (tokens == end_tokens).any(1, keepdim=True)
             if done.all():
                 break
         return torch.cat(pieces, 1)
@@ -180,8 +188,10 @@ class CausalLM(Module):
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Write config.json and model.safetensors. If that is interrupted, an earlier save still loads."""
         tensors = {name: x.contiguous() for name, x in self.state_dict().items()}
-        described = CausalLM(self.config, device="meta").state_dict()
-        if problem := _difference(described, tensors):
+        if absent := [name for name, x in tensors.items() if x.is_meta]:
+            raise ValueError(f"{absent[0]} has no values to save: it is offloaded, or on the meta device")
+        described = CausalLM(self.config, device="meta")
+        if problem := _difference(described.state_dict(), tensors) or _changed_setting(described, self):
             raise ValueError(f"the model no longer matches its config, so it could not be loaded: {problem}")
         config = {field.name: getattr(self.config, field.name) for field in dataclasses.fields(self.config)}
         saving.save(Path(directory), config, tensors)
@@ -200,6 +210,28 @@ class CausalLM(Module):
             {name: x.to(device, dtype, copy=True) for name, x in tensors.items()}, assign=True
         )
         return model
+
+
+def _token_ids(name: str, value: Any) -> Tensor:
+    """None, one token or several, as a vector."""
+    try:
+        ids = torch.as_tensor([] if value is None else value, device="cpu").flatten()
+    except (TypeError, ValueError, RuntimeError):
+        ids = None
+    if ids is None or (len(ids) and ids.is_floating_point()):
+        raise TypeError(f"{name} must be an int or a list of ints, got {value!r}")
+    return ids.long()
+
+
+def _changed_setting(described: CausalLM, model: nn.Module) -> str | None:
+    """An option that was changed after the model was built, and on which its function depends."""
+    for path, module in described.blocks.named_modules(prefix="blocks"):
+        actual = model.get_submodule(path)
+        for name in sorted((settings(module) | settings(actual)).keys() - _FREE_SETTINGS):
+            want, got = getattr(module, name, None), getattr(actual, name, None)
+            if hasattr(module, name) and hasattr(actual, name) and got != want:
+                return f"{path}.{name} is {got!r}, and by the config {want!r}"
+    return None
 
 
 def _difference(described: dict[str, Tensor], tensors: dict[str, Tensor]) -> str | None:

@@ -6,14 +6,29 @@ config commits them: both carry the same id, and a pending file with the config'
 
 import json
 import os
+import shutil
 import uuid
+import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 FORMAT, FORMAT_VERSION = "chunked_attn.nn.CausalLM", 1
 CONFIG, WEIGHTS, PENDING = "config.json", "model.safetensors", "model.safetensors.pending"
+# Files are written in this folder, so that all that a killed save leaves, safetensors' own temporary file
+# included, is known to be ours.
+SCRATCH = "unfinished-save.tmp"
+_LOAD_ATTEMPTS = 100
+
+
+class _Save(NamedTuple):
+    """What a directory holds at one moment."""
+
+    config: dict[str, Any]
+    config_id: str | None
+    weights: Path
+    weights_id: str | None
 
 
 def _safetensors() -> Any:
@@ -38,37 +53,67 @@ def save(directory: Path, config: dict[str, Any], tensors: dict[str, Tensor]) ->
     directory.mkdir(parents=True, exist_ok=True)
     if (directory / CONFIG).exists():
         # Reading it also refuses to overwrite what another program, or a later version, wrote.
-        if _weights(directory, _read_config(directory)).name == PENDING:
+        if _current(directory).weights.name == PENDING:
             _rename(directory / PENDING, directory / WEIGHTS)
     elif (directory / WEIGHTS).exists():
         raise ValueError(f"{directory} holds a {WEIGHTS} without a {CONFIG}, which will not be overwritten")
 
-    new_config, new_weights = directory / f"{CONFIG}.tmp", directory / f"{WEIGHTS}.tmp"
+    scratch = directory / SCRATCH
+    shutil.rmtree(scratch, ignore_errors=True)
+    for name in (CONFIG, WEIGHTS):  # what a killed save of the first release left
+        (directory / f"{name}.tmp").unlink(missing_ok=True)
     try:
-        new_config.write_text(text + "\n", encoding="utf-8")
-        safetensors.torch.save_file(tensors, new_weights, metadata={"format": "pt", "save_id": save_id})
-        new_weights.chmod(new_config.stat().st_mode)  # safetensors may ignore the umask
-        _rename(new_weights, directory / PENDING)
-        _rename(new_config, directory / CONFIG)
+        scratch.mkdir()
+        (scratch / CONFIG).write_text(text + "\n", encoding="utf-8")
+        safetensors.torch.save_file(tensors, scratch / WEIGHTS, metadata={"format": "pt", "save_id": save_id})
+        shutil.copymode(scratch / CONFIG, scratch / WEIGHTS)  # safetensors may ignore the umask
+        _rename(scratch / WEIGHTS, directory / PENDING)
+        _rename(scratch / CONFIG, directory / CONFIG)
         _rename(directory / PENDING, directory / WEIGHTS)
     finally:
-        new_config.unlink(missing_ok=True)
-        new_weights.unlink(missing_ok=True)
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def load(directory: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    safetensors, saved = _safetensors(), _read_config(directory)
-    path = _weights(directory, saved)
-    try:
-        return saved["config"], safetensors.torch.load_file(path)
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
+    """The config and the weights of one save, also while another process saves.
+
+    No id returns to a file that it has left. So if all is the same after reading, nothing was replaced.
+    """
+    for _ in range(_LOAD_ATTEMPTS):
+        current = _current(directory)
+        try:
+            tensors = _read_weights(current.weights)
+        except (OSError, RuntimeError, ValueError):
+            if _current(directory) == current:
+                raise
+        else:
+            if _current(directory) == current:
+                _check_pair(directory, current)
+                return current.config, tensors
+    raise RuntimeError(f"{directory} was saved to during each of {_LOAD_ATTEMPTS} attempts to load it")
+
+
+def _check_pair(directory: Path, current: _Save) -> None:
+    if current.weights_id in (None, current.config_id):  # None: another program has rewritten the weights
+        return
+    problem = f"{current.weights} comes from another save than its {CONFIG}"
+    if (directory / PENDING).exists() and _save_id(directory / PENDING) is None:
+        raise ValueError(f"{problem}, and {PENDING} is not a whole safetensors file")
+    warnings.warn(problem, stacklevel=4)
+
+
+def _current(directory: Path) -> _Save:
+    saved = _read_config(directory)
+    config, config_id = saved["config"], saved.get("save_id")
+    if config_id is not None and _save_id(directory / PENDING) == config_id:
+        return _Save(config, config_id, directory / PENDING, config_id)
+    return _Save(config, config_id, directory / WEIGHTS, _save_id(directory / WEIGHTS))
 
 
 def _read_config(directory: Path) -> dict[str, Any]:
     path = directory / CONFIG
     try:
-        saved = json.loads(path.read_text(encoding="utf-8"))
+        saved = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(saved, dict) or saved.get("format") != FORMAT:
@@ -83,12 +128,23 @@ def _read_config(directory: Path) -> dict[str, Any]:
     return saved
 
 
-def _weights(directory: Path, saved: dict[str, Any]) -> Path:
-    if (directory / PENDING).exists():
-        with _safetensors().safe_open(directory / PENDING, "pt") as pending:
-            if pending.metadata()["save_id"] == saved.get("save_id"):
-                return directory / PENDING
-    return directory / WEIGHTS
+def _read_weights(path: Path) -> dict[str, Tensor]:
+    safetensors = _safetensors()
+    try:
+        return safetensors.torch.load_file(path)
+    except safetensors.SafetensorError as error:
+        raise ValueError(f"{path} is not a whole safetensors file: {error}") from None
+
+
+def _save_id(path: Path) -> str | None:
+    """None for a file that is absent, cut short, or from another program."""
+    safetensors = _safetensors()
+    try:
+        # For PyTorch it would open the file a second time, and might then find another.
+        with safetensors.safe_open(path, "numpy") as file:
+            return (file.metadata() or {}).get("save_id")
+    except (FileNotFoundError, safetensors.SafetensorError):
+        return None
 
 
 def _rename(source: Path, target: Path) -> None:

@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._ops import gated_norm
+from ..._ops import gated_norm
+from .._base.module import Module
 
 
-class GatedNorm(nn.Module):
+class GatedNorm(Module):
     """RMS norm over each `group_size` channels. A weight of just that size is shared by the groups."""
 
     def __init__(
@@ -26,8 +27,8 @@ class GatedNorm(nn.Module):
         self.group_size, self.eps, self.activation, self.gate_first = group_size, eps, activation, gate_first
         self.weight = nn.Parameter(torch.ones(size, **factory))
 
-    def reset_parameters(self) -> None:
-        nn.init.ones_(self.weight)
+    def _initialise(self, name: str, parameter: nn.Parameter) -> None:
+        nn.init.ones_(parameter)
 
     def forward(self, x: Tensor, gate: Tensor | None, backend: str) -> Tensor:
         """x and gate are [B,T,channels]."""

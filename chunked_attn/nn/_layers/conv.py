@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _rows
-from .._ops import conv, conv_step
-from ..distributed import _overlap
-from ._base.batch import Batch
+from ... import _rows
+from ..._ops import conv, conv_step
+from ...distributed import _overlap
+from .._base.batch import Batch
+from .._base.module import Module
 
 
 def next_history(x: Tensor, history: Tensor, cu_seqlens: Tensor | None) -> Tensor:
@@ -23,23 +24,25 @@ def next_history(x: Tensor, history: Tensor, cu_seqlens: Tensor | None) -> Tenso
     return torch.where((shifted < gap)[..., None], old, new)
 
 
-class ShortConvolution(nn.Module):
+class ShortConvolution(Module):
     """A depthwise causal convolution and SiLU, with the parameters of the matching `nn.Conv1d`."""
 
     def __init__(self, channels: int, width: int, bias: bool, **factory: Any) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(channels, 1, width, **factory))
         self.bias = nn.Parameter(torch.empty(channels, **factory)) if bias else None
-        self.reset_parameters()
+        # Kept apart from the weight, which some kinds of sharding empty or flatten between calls.
+        self.history_shape = (width - 1, channels)
+        self._initialise_own()
 
-    def reset_parameters(self) -> None:
-        bound = self.weight.shape[2] ** -0.5
-        for parameter in self.parameters():
-            nn.init.uniform_(parameter, -bound, bound)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "history_shape" not in state:  # a pickle of the first release
+            self.history_shape = (self.weight.shape[2] - 1, self.weight.shape[0])
 
-    @property
-    def history_shape(self) -> tuple[int, int]:
-        return self.weight.shape[2] - 1, self.weight.shape[0]
+    def _initialise(self, name: str, parameter: nn.Parameter) -> None:
+        bound = (self.history_shape[0] + 1) ** -0.5
+        nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, x: Tensor, batch: Batch, name: str, backend: str) -> Tensor:
         """`name` is that of the history in the cache."""
