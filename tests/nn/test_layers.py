@@ -193,6 +193,8 @@ def large_values(kind, device, dtype, **options):
                 parameter.fill_(-20)
             elif name == "dt_bias":
                 parameter.fill_(1)
+            elif name in ("in_proj.weight", "conv1d.weight"):
+                parameter.abs_()  # or SiLU leaves keys too small for fp16 to hold
             elif name == "level_bias":
                 parameter.fill_(6e4)
     x = (60 + inputs(1, 70, layer)).half()
@@ -206,13 +208,14 @@ def large_values(kind, device, dtype, **options):
         ("LinearAttention", {"normalize": False}),
         ("LogLinearAttention", {}),
         ("Mamba2", {}),
-        ("LogLinearMamba2", {"level_bias": True}),
+        ("LogLinearMamba2", {}),
+        ("GatedLinearAttention", {"gate_logit_normalizer": 1e9, "feature_map": "elu", "head_dim": 32}),
         ("LogLinearGatedDeltaNet", {}),
     ],
 )
 def test_nothing_overflows_fp16_before_the_norm(kind, options, autocast, device):
     exact, x = large_values(kind, device, torch.float64, **options)
-    peaks, norm = [], exact.norm if "Mamba" in kind else exact.o_norm
+    peaks, norm = [], next(child for name, child in exact.named_children() if "norm" in name)
     norm.register_forward_pre_hook(lambda _, arguments: peaks.append(arguments[0].abs().max()))
     want = gradients(exact, x)
     assert peaks[0] > torch.finfo(torch.float16).max

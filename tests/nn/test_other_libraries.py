@@ -100,7 +100,7 @@ def test_from_pretrained_initialises_what_the_file_lacks(tmp_path, monkeypatch):
 
         def __init__(self, config):
             super().__init__(config)
-            kinds = ("LogLinearMamba2", "LogLinearGatedDeltaNet")
+            kinds = ("LogLinearMamba2", "LogLinearGatedDeltaNet", "LogLinearKimiDeltaAttention")
             self.layers = torch.nn.ModuleList(getattr(nn, k)(HIDDEN, HEADS, **OPTIONS[k]) for k in kinds)
             self.layers.append(nn.MultiheadAttention(HIDDEN, HEADS, num_levels=3))
             self.post_init()

@@ -78,15 +78,17 @@ class KimiDeltaAttention(Projected):
         self.b_proj = nn.Linear(hidden_size, H, False, **factory)
         self.A_log = nn.Parameter(torch.empty(H, **factory))
         self.dt_bias = nn.Parameter(torch.empty(H * K, **factory))
-        self._initialise()
+        self._initialise_own()
 
-    @torch.no_grad()
-    def _initialise(self) -> None:
-        super()._initialise()
-        # Inside the sigmoid, a large A would start the gate where it has no slope.
-        largest = 16 if self.lower_bound is None else 1
-        self.A_log.copy_(torch.empty_like(self.A_log, dtype=torch.float32).uniform_(1, largest).log())
-        self.dt_bias.copy_(step_size_bias(self.dt_bias))
+    def _initialise(self, name: str, parameter: nn.Parameter) -> None:
+        if name == "A_log":
+            # Inside the sigmoid, a large A would start the gate where it has no slope.
+            largest = 16 if self.lower_bound is None else 1
+            parameter.copy_(torch.empty_like(parameter, dtype=torch.float32).uniform_(1, largest).log())
+        elif name == "dt_bias":
+            parameter.copy_(step_size_bias(parameter))
+        else:
+            super()._initialise(name, parameter)
 
     def _mix(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v, levels = self._tokens(x, batch)
