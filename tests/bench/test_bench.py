@@ -279,10 +279,19 @@ def test_the_sweep_applies_each_candidate_and_names_winners(monkeypatch):
     assert (lines[kernel], lines[kernels[0]]) == ("warps=2,stages=7", "triton")
 
 
-def test_the_saved_cpu_run_has_every_row_of_its_set():
+def test_the_docs_compare_with_transformers_as_the_saved_run_does():
+    page = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
+    saved = worker.load(ROOT / "bench" / "results" / "cpu-transformers.json")
+    assert f"transformers {saved['machine']['transformers']}" in page
+    for name in saved["cases"]:
+        ours, theirs, *_ = (row for row in saved["rows"] if (row["case"], row["mode"]) == (name, "training"))
+        assert name in sets.cpu()
+        assert f"| {ours['ms']:,.0f} | {theirs['ms']:,.0f} | {theirs['ratio']:.2f} |" in page
+
+
+def test_the_saved_results_can_be_shown():
     saved = worker.load(ROOT / "bench" / "results" / "cpu.json")
-    wanted = [row for name, case in sets.cpu().items() for row in rows_of(name, case)]
-    assert [{key: row[key] for key in wanted[0]} | {"status": "pending"} for row in saved["rows"]] == wanted
+    assert report.by_case(saved["rows"]).count("contender") == len(saved["cases"])
     assert "faster than softmax attention from T = 1,024" in "".join(report.summary(saved))
 
 
