@@ -71,7 +71,7 @@ def _model(figure: Any, rows: list[Row]) -> None:
     axes = figure.subplots()
     rows = sorted(rows, key=lambda row: row["tokens_per_second"])
     names = [row["case"].split("/")[1] for row in rows]
-    colours = [STYLES["softmax" if "Softmax" in name else "ours"][1] for name in names]
+    colours = [STYLES["softmax" if name == "SoftmaxAttention" else "ours"][1] for name in names]
     axes.barh(names, [row["tokens_per_second"] for row in rows], color=colours)
     axes.set(xlabel="training tokens per second")
 

@@ -51,9 +51,9 @@ def _scaling(T: int, *more: str) -> Operator:
 
 
 def _layer(kind: str) -> Layer:
-    heads = 48 if "Mamba2" in kind else 6 if "GatedDeltaNet" in kind else 12
+    heads = {"Mamba2": 48, "LogLinearMamba2": 48, "GatedDeltaNet": 6, "LogLinearGatedDeltaNet": 6}
     peer = ("fla",) if kind in ("LogLinearMamba2", "GatedDeltaNet", "DeltaNet") else ()
-    return Layer(kind, 2, 8192, 1536, heads, contenders=("triton", *peer))
+    return Layer(kind, 2, 8192, 1536, heads.get(kind, 12), contenders=("triton", *peer))
 
 
 def quick() -> Cases:
