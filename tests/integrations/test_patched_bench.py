@@ -41,7 +41,7 @@ def test_decoding_continues_the_prompt(name):
 
 
 def test_wrong_results_are_not_timed(monkeypatch):
-    monkeypatch.setattr(_functions, "_skip_and_gate", lambda o, *rest: o)
+    monkeypatch.setattr(_functions.mamba2, "_skip_and_gate", lambda o, *rest: o)
     monkeypatch.delattr(measure, "seconds")
     with pytest.raises(RuntimeError, match="patched and stock differ"):
         measure.compare(build("mamba2"), measure.prefill, random_tokens(1, 9), 1)

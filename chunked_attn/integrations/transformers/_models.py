@@ -11,7 +11,7 @@ import transformers
 from transformers.masking_utils import create_causal_mask, create_masks_for_generate
 from transformers.models.auto.configuration_auto import model_type_to_module_name
 
-# Each function has a namesake in _functions.py.
+# Each function has a namesake in _functions/.
 _CONV = ("causal_conv1d_fn", "causal_conv1d_update")
 _DELTA = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule", *_CONV)
 _MAMBA = ("mamba2_chunk_scan", "mamba2_selective_state_update", "mamba2_split_conv1d_scan_combined", *_CONV)

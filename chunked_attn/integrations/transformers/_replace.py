@@ -87,7 +87,7 @@ class _Prepare:
     def __init__(self, decoder: nn.Module) -> None:
         self.names = list(inspect.signature(decoder.forward).parameters)
 
-    def __call__(self, decoder: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __call__(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = _documents.by_name(self.names, args, kwargs)
         cache = _documents.cache_of(arguments)
         if getattr(cache, "is_compileable", False) or getattr(cache, "offloading", False):
@@ -101,7 +101,7 @@ class _Prepare:
         return (), {**arguments, _PADDING: mask}
 
 
-def _check_states(host: Any, blocks: nn.ModuleList) -> None:
+def _check_states(host: Any, blocks: Iterable[Any]) -> None:
     """Refuse a cache that a replaced block could not continue, before the blocks ahead of it write."""
     for state, block in zip(host.layers, blocks, strict=False):
         if not isinstance(state, _State) or state.seen == 0:

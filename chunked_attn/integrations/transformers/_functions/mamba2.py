@@ -1,0 +1,173 @@
+"""Mamba-2's scan, its decoding step, and the fused function that it trains with."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+from transformers.integrations import hub_kernels
+
+from .... import _validation
+from ...._dtypes import wide
+from ...._ops import gated_norm
+from ....functional import Backend, decode_step
+from ..._common import autocast_dtype, records_gradients
+from .. import _mixers
+from .convolution import causal_conv1d_fn
+from .shared import attend_documents, zero_on_pads
+
+_NO_LIMIT = (0.0, math.inf)
+
+
+def _step_size(dt: Tensor, bias: Tensor | None, softplus: bool, limit: tuple[float, float]) -> Tensor:
+    dt = wide(dt) if bias is None else wide(dt) + bias
+    return (F.softplus(dt) if softplus else dt).clamp(*limit)
+
+
+@contextlib.contextmanager
+def _without_fp16(x: Tensor, B: Tensor, C: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Compute in fp32 instead of fp16, whose range a slowly decaying sum outgrows before the mixer's norm."""
+    if (autocast_dtype(x) or x.dtype) != torch.float16:
+        yield x, B, C
+        return
+    with torch.autocast(x.device.type, enabled=False):
+        yield wide(x), wide(B), wide(C)
+
+
+def _skip_and_gate(o: Tensor, x: Tensor, D: Tensor | None, z: Tensor | None) -> Tensor:
+    if D is not None:
+        o = o + x * D.to(x.dtype).reshape(len(D), -1)
+    return o if z is None else o * F.silu(z)
+
+
+def mamba2_chunk_scan(
+    hidden_states: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    chunk_size: int,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    initial_states: Tensor | None = None,
+    dt_softplus: bool = False,
+    dt_limit: tuple[float, float] = _NO_LIMIT,
+    return_final_states: bool = False,
+    *,
+    z: Tensor | None = None,
+    backend: Backend,
+    **keywords: Any,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """The host's states are [B,H,V,K]. Its chunk size is only a hint, and the operator picks its own."""
+    dt = zero_on_pads(_step_size(dt, dt_bias, dt_softplus, dt_limit))
+    with _without_fp16(hidden_states, B, C) as (x, B, C):
+        o, state = attend_documents(
+            C, B, x * dt.to(x.dtype)[..., None], A * dt, None, keywords, scale=1.0, backend=backend,
+            initial_state=None if initial_states is None else initial_states.mT,
+            output_final_state=return_final_states,
+        )  # fmt: skip
+    o = _skip_and_gate(o, x, D, z)
+    return o if state is None else (o, state.mT)
+
+
+def mamba2_selective_state_update(
+    state: Tensor,
+    hidden_states: Tensor,
+    dt: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    dt_softplus: bool = False,
+    z: Tensor | None = None,
+    *,
+    backend: Backend,
+    **keywords: Any,
+) -> Tensor:
+    """`dt`, `dt_bias` and `A` are one value a head, which the mixers expand over its channels."""
+    limit = getattr(_mixers.current().mixer, "time_step_limit", _NO_LIMIT)  # they pass it to the scan only
+    dt = _step_size(dt[..., 0], None if dt_bias is None else dt_bias[:, 0], dt_softplus, limit)
+    with _without_fp16(hidden_states, B, C) as (x, B, C):
+        v, g = x * dt.to(x.dtype)[..., None], A[:, 0, 0] * dt
+        if state.dtype == _validation.state_dtype(x.dtype) and not records_gradients(state, C, B, v, g):
+            o = decode_step(state.mT, C, B, v, g=g, scale=1.0, backend=backend)
+        else:
+            o, final = attend_documents(
+                C[:, None], B[:, None], v[:, None], g[:, None], None, {}, scale=1.0, backend=backend,
+                initial_state=state.mT, output_final_state=True,
+            )  # fmt: skip
+            assert final is not None
+            o = o[:, 0]
+            state.copy_(final.mT)
+    return _skip_and_gate(o, x, D, z)
+
+
+def _runs_mamba_ssm(device: torch.device) -> bool:
+    """Whether the stock model would. transformers imports it if it can, and 5.17 uses it on any device."""
+    devices = getattr(hub_kernels, "_PACKAGE_SUPPORTED_DEVICES", {}).get("mamba_ssm", [device.type])
+    return sys.modules.get("mamba_ssm") is not None and device.type in devices
+
+
+def mamba2_split_conv1d_scan_combined(
+    zxbcdt: Tensor,
+    conv1d_weight: Tensor,
+    conv1d_bias: Tensor | None,
+    dt_bias: Tensor,
+    A: Tensor,
+    D: Tensor,
+    chunk_size: int,
+    initial_states: Tensor | None = None,
+    dt_limit: tuple[float, float] = _NO_LIMIT,
+    return_final_states: bool = False,
+    activation: str = "silu",
+    rmsnorm_weight: Tensor | None = None,
+    rmsnorm_eps: float = 1e-6,
+    outproj_weight: Tensor | None = None,
+    outproj_bias: Tensor | None = None,
+    headdim: int | None = None,
+    ngroups: int = 1,
+    norm_before_gate: bool = True,
+    *,
+    backend: Backend,
+    **keywords: Any,
+) -> Tensor | None:
+    """The rest of a mixer after its input projection, in training without a cache.
+
+    mamba_ssm's function gates first and normalises each group, which the mixer's own norm does not in every
+    model. So this runs where that would have, and otherwise returns None, for the mixer to go on by itself.
+    """
+    mixer = _mixers.current().mixer
+    if mixer is None or rmsnorm_weight is None or not _runs_mamba_ssm(zxbcdt.device):
+        return None
+    heads, inner = len(A), len(rmsnorm_weight)
+    z, xBC, dt = zxbcdt.split([inner, len(conv1d_weight), heads], 2)
+    xBC = causal_conv1d_fn(xBC.mT, conv1d_weight, conv1d_bias, activation, backend=backend, **keywords).mT
+    x = rearrange(xBC[..., :inner], "b t (h v) -> b t h v", h=heads)
+    B, C = rearrange(xBC[..., inner:], "b t (two g k) -> two b t g k", two=2, g=ngroups)
+    o = mamba2_chunk_scan(
+        x,
+        dt,
+        A,
+        B,
+        C,
+        chunk_size,
+        D,
+        dt_bias,
+        dt_softplus=True,
+        dt_limit=dt_limit,
+        backend=backend,
+        **keywords,
+    )
+    assert isinstance(o, Tensor)
+    o, gate = (rearrange(y, "b t (g d) -> (b t) g d", g=ngroups) for y in (o.flatten(2), z.to(o.dtype)))
+    y = gated_norm(
+        o, gate, rmsnorm_weight.view(ngroups, -1), rmsnorm_eps, "silu", not norm_before_gate, backend
+    )
+    # The module, unlike its weight, also works when it is quantised or has an adapter.
+    return mixer.out_proj(y.view(z.shape).to(z.dtype))
