@@ -1,4 +1,4 @@
-# demo, test, lint and audit set up $(VENV) themselves. gpu-check and bench use $(PYTHON) as it is, offline.
+# gpu-check and bench use $(PYTHON) as it is, offline. The other targets set up $(VENV) themselves.
 # For another torch: make test VENV=.venv-2.11 TORCH=torch==2.11.0 TRITON=triton==3.6.0
 
 PYTHON ?= python3
@@ -6,6 +6,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.9.0
 OLDEST_TRITON := 3.6.0
+NEWEST_TRANSFORMERS := 5.27.1
 WORKERS ?= 2
 
 PY := $(VENV)/bin/python
@@ -16,13 +17,18 @@ CHECKOUT := PYTHONPATH="$(CURDIR)/kernels$${PYTHONPATH:+:$$PYTHONPATH}"
 CHOOSE_TRITON := $(PY) -c "import torch; exit(not torch.cuda.is_available())" \
 	|| $(PIP) --no-deps "$(TRITON); sys_platform == 'linux'"
 
-.PHONY: demo test lint audit gpu-check bench
+.PHONY: demo test test-transformers lint audit gpu-check bench
 
 demo: $(VENV)/.runtime
 	$(VENV)/bin/chunked-attn check
 
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n $(WORKERS) $(ARGS)
+
+# `test` has the oldest transformers that the adapters support.
+test-transformers: $(VENV)/.dev $(VENV)/transformers-$(NEWEST_TRANSFORMERS)
+	PYTHONPATH="$(abspath $(lastword $^))" OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n $(WORKERS) $(ARGS) \
+		tests/integrations tests/nn/test_layer_peers.py --ignore tests/integrations/test_fla_functions.py
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .
@@ -61,3 +67,6 @@ $(VENV)/.dev: $(VENV)/.runtime constraints.txt
 
 $(VENV)/triton-$(OLDEST_TRITON): | $(VENV)/.runtime
 	$(PIP) --no-deps --target $@ triton==$(OLDEST_TRITON)
+
+$(VENV)/transformers-$(NEWEST_TRANSFORMERS): | $(VENV)/.runtime
+	$(PIP) --no-compile --target $@ transformers==$(NEWEST_TRANSFORMERS)
