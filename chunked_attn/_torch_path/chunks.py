@@ -172,9 +172,10 @@ class Chunks:
         assert self.summary.erases is not None
         dscores.baddbmm_(dqueries, self.summary.erases.mT, alpha=-1)
         dresolvent = torch.bmm(self.gate.plain_scores.mT, dscores)
-        dresolvent.baddbmm_(self.decayed_keys, dsummary.writes.mT)
-        dsystem = torch.bmm(torch.bmm(self.inverse.mT, dresolvent), self.resolvent.mT)
-        dsystem.tril_(-1).neg_()
+        # Under gates above 0 the unused upper halves overflow first, and 0 · inf is NaN.
+        dresolvent.baddbmm_(self.decayed_keys, dsummary.writes.mT).tril_()
+        left = torch.bmm(self.inverse.mT, dresolvent).tril_()
+        dsystem = torch.empty_like(left).baddbmm_(left, self.resolvent.mT, beta=0, alpha=-1).tril_(-1)
         dbeta = row_dot(dsystem, self.gate.overlaps).add_(dresolvent.mul_(self.inverse).sum(1)[..., None])
         return (
             torch.bmm(dscores, self.resolvent.mT),

@@ -24,7 +24,7 @@ class Token(NamedTuple):
     k: Tensor  # [N,H,1,K]
     v: Tensor  # [N,H,1,V]
     level_scales: Tensor | None  # [N,H,1,L]
-    decay: Tensor | None  # [N,H,1,K], or [N,H,1,1] for all channels
+    decay: Tensor | None  # [N,H,K,1], a column; [N,H,1,1] for all channels
     beta: Tensor | None  # [N,H,1,1]
 
     def rows(self, index: Tensor | slice) -> "Token":
@@ -34,7 +34,7 @@ class Token(NamedTuple):
 def _advance(bucket: Tensor, x: Token, level: int) -> Tensor:
     """Apply the token to `bucket` [N,H,K,V] in place, and return that bucket's part of the output."""
     if x.decay is not None:
-        bucket.mul_(x.decay.mT)
+        bucket.mul_(x.decay)
     if x.beta is not None:
         held = x.k @ bucket
         bucket.addcmul_(x.k.mT, x.beta * (x.v - held if level == 0 else -held))
@@ -161,7 +161,7 @@ def decode(
         key_like(k),
         F.pad(values, (0, 1), value=1.0) if normalize else values,
         None if level_scales is None else level_scales.to(dtype).unsqueeze(2),
-        None if g is None else g.to(dtype).exp().reshape(len(v), heads, 1, -1),
+        None if g is None else g.to(dtype).exp().reshape(len(v), heads, -1, 1),
         None if beta is None else beta.to(dtype)[..., None, None],
     )
     step = step_on_host if state.device.type == "cpu" else step_masked

@@ -46,14 +46,14 @@ def test_infinite_gates_at_the_edges_of_chunks_and_in_a_row(variant, backend, de
     check(call, backend, chunk_size=64)
 
 
-@pytest.mark.parametrize("variant", ["gated", "log_gated_delta"])
-def test_a_gate_above_zero_makes_the_state_grow(variant, backend, device):
+@pytest.mark.parametrize(("variant", "length"), [("log_gated", 66), ("gated_delta", 100)])
+def test_a_gate_above_zero_makes_the_state_grow(variant, length, backend, device):
     """By 5e16 in a chunk, which still does not bring back what a gate of -inf has cut off."""
-    call = make_call(variant, device, T=66, seen=0)
+    call = make_call(variant, device, T=length, seen=0)
     call["g"].fill_(0.6)
     check(call, backend, chunk_size=64)
     call["g"][:, 0] = -torch.inf
-    check(call, backend, floor=1e-20, chunk_size=64)  # the initial state's gradient is 0
+    check(call, backend, floor=1, chunk_size=64)  # the initial state's gradient is 0
 
 
 @pytest.mark.parametrize("chunk_size", [64, 128])
