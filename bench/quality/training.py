@@ -34,12 +34,7 @@ class Run(NamedTuple):
 
 
 def _optimiser(model: nn.CausalLM) -> torch.optim.Optimizer:
-    groups: dict[float, list[Tensor]] = {WEIGHT_DECAY: [], 0.0: []}
-    for parameter in model.parameters():
-        exempt = parameter.ndim < 2 or hasattr(parameter, "_no_weight_decay")
-        groups[0.0 if exempt else WEIGHT_DECAY].append(parameter)
-    listed = [{"params": parameters, "weight_decay": decay} for decay, parameters in groups.items()]
-    return torch.optim.AdamW(listed, betas=(0.9, 0.98), fused=True)
+    return torch.optim.AdamW(nn.parameter_groups(model, WEIGHT_DECAY), betas=(0.9, 0.98), fused=True)
 
 
 def _schedule(step: int, steps: int) -> float:

@@ -55,6 +55,7 @@ class Quantised(torch.nn.Module):
     def __init__(self, linear, dtype):
         super().__init__()
         self.weight = torch.nn.Parameter((linear.weight * 64).to(dtype), requires_grad=False)
+        self.bias = None
 
     def forward(self, x):
         return x @ (self.weight.to(x.dtype).T / 64)
@@ -74,6 +75,13 @@ def test_quantised_projections_leave_the_cache_in_the_inputs_dtype(kind, options
         assert_close(torch.cat([layer(piece, cache=cache) for piece in x.split(4, 1)], 1), layer(x), 1e-5)
     if kind == "LinearAttention":
         assert_close(nn.to_log_linear(layer, 3)(x), layer(x), 1e-5)
+
+
+def test_a_quantised_mamba2_is_not_converted():
+    layer = make_layer("Mamba2", bias=False)
+    layer.in_proj = Quantised(layer.in_proj, torch.float8_e4m3fn)
+    with pytest.raises(ValueError, match="before it is quantised"):
+        nn.to_log_linear(layer)
 
 
 @torch.no_grad()

@@ -125,6 +125,8 @@ class Mamba2(Recurrent):
     def _add_level_projection(self, features: int) -> list[Tensor]:
         old = self.in_proj
         weight, has_bias = old.weight, old.bias is not None
+        if len(list(old.parameters())) != 1 + has_bias or weight.element_size() == 1:
+            raise ValueError("in_proj gets more rows, so convert the layer before it is quantised or wrapped")
         self.in_proj = nn.Linear(
             self.hidden_size, len(weight) + features, has_bias, weight.device, weight.dtype
         )
