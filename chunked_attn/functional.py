@@ -68,10 +68,9 @@ def linear_attention(
         _validation.flat_state("initial_state", initial_state, rows, q, v, normalize)
         initial_state = initial_state.unsqueeze(1)
     _validation.backend(backend, chunk_size, q, v, None, g, beta)
-    o, final, _ = _ops.forward_op(backend, q, v, g, beta)(
-        q, k, v, None, g, beta, initial_state, None, cu_seqlens,
-        _validation.scale(scale), causal, normalize, qk_l2norm, output_final_state, chunk_size, backend,
-    )  # fmt: skip
+    tensors = (q, k, v, None, g, beta, initial_state, None, cu_seqlens)
+    options = (_validation.scale(scale), causal, normalize, qk_l2norm, output_final_state, chunk_size)
+    o, final, _ = _ops.attend(tensors, options, backend)
     return o, final.squeeze(1) if output_final_state else None
 
 
@@ -108,10 +107,9 @@ def log_linear_attention(
         checked = _validation.fenwick_state("initial_state", initial_state, rows, q, v, level_scales)
         buckets, lengths = checked.buckets, checked.lengths
     _validation.backend(backend, chunk_size, q, v, level_scales, g, beta)
-    o, final, _ = _ops.forward_op(backend, q, v, g, beta)(
-        q, k, v, level_scales, g, beta, buckets, lengths, cu_seqlens,
-        _validation.scale(scale), True, False, qk_l2norm, output_final_state, chunk_size, backend,
-    )  # fmt: skip
+    tensors = (q, k, v, level_scales, g, beta, buckets, lengths, cu_seqlens)
+    options = (_validation.scale(scale), True, False, qk_l2norm, output_final_state, chunk_size)
+    o, final, _ = _ops.attend(tensors, options, backend)
     if not output_final_state:
         return o, None
     seen = q.new_full((rows,), q.shape[1], dtype=torch.int64) if cu_seqlens is None else cu_seqlens.diff()

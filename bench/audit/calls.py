@@ -98,9 +98,11 @@ class Training(Operator):
         kernels = import_module("chunked_attn_kernels")
         *inputs, do, dfinal = x.values()
         options = {**self.options(), "causal": self.causal, "chunk_size": self.chunk}
-        o, final, denominator = kernels.forward(*inputs, **options, output_final_state=self.states)
+        kept = kernels.empty_kept(*inputs, **{name: x for name, x in options.items() if name != "scale"})
+        o, final, denominator = kernels.forward(*inputs, kept, **options, output_final_state=self.states)
         yield "forward", [*inputs, o, final]
-        grads = kernels.backward(do, dfinal, o if self.normalize else None, denominator, *inputs, **options)
+        saved = (o if self.normalize else None, denominator, *inputs, kept)
+        grads = kernels.backward(do, dfinal, *saved, **options)
         yield "backward", [do, dfinal, *inputs, *grads]
 
 

@@ -5,20 +5,23 @@ A `Pass` (passes.py) describes a function that both back ends have; attention.py
 (self_check.py, with its inputs from probe.py).
 """
 
-from .attention import BACKWARD, DECODE, FORWARD
-from .choice import expects_kernels, run
+from .attention import BACKWARD, BACKWARD_FROM_KEPT, DECODE, FORWARD, KEEPING_FORWARD
+from .choice import ever_ran_on_torch, expects_kernels, run
 from .layers import CONV_BACKWARD, CONV_FORWARD, CONV_STEP, NORM_BACKWARD, NORM_FORWARD
 from .machine import kernels, kernels_problem
 
 __all__ = [
     "BACKWARD",
+    "BACKWARD_FROM_KEPT",
     "CONV_BACKWARD",
     "CONV_FORWARD",
     "CONV_STEP",
     "DECODE",
     "FORWARD",
+    "KEEPING_FORWARD",
     "NORM_BACKWARD",
     "NORM_FORWARD",
+    "ever_ran_on_torch",
     "expects_kernels",
     "kernels",
     "kernels_problem",

@@ -1,6 +1,7 @@
 """The passes of attention."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -86,6 +87,18 @@ def _empty_unused_buckets(state: Tensor, lengths: list[Any]) -> None:
                 state[row, level] = 0
 
 
+def _empty_kept(probe: Named, options: Named) -> Tensors:
+    sizing = {name: options[name] for name in ("causal", "normalize", "qk_l2norm", "chunk_size")}
+    return (machine.kernels().empty_kept(*[probe[name] for name in _INPUTS], **sizing),)
+
+
+def _filled_kept(probe: Named, options: Named) -> Tensors:
+    """So the check of the backward pass also covers what the forward pass keeps."""
+    kept, final = _empty_kept(probe, options), probe["dfinal"] is not None
+    machine.kernels().forward(*[probe[name] for name in _INPUTS], *kept, **options, output_final_state=final)
+    return kept
+
+
 FORWARD = Pass(
     name="forward",
     kernels="chunked_attn_kernels",
@@ -110,6 +123,8 @@ BACKWARD = Pass(
     condition=_condition_backward,
     options_for=_nearest_chunk(first=4),
 )
+KEEPING_FORWARD = replace(FORWARD, kernels_only=_empty_kept)
+BACKWARD_FROM_KEPT = replace(BACKWARD, kernels_only=_filled_kept)
 DECODE = Pass(
     name="decode",
     kernels="chunked_attn_kernels",

@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .. import _limits, _torch_path
 from . import machine, self_check
@@ -11,37 +12,55 @@ from .passes import Named, Pass, Tensors
 
 _usable: set[tuple[torch.device, torch.dtype]] = set()  # where `kernels_problem` has found none
 _warned: set[str] = set()
+_ran_on_torch: set[Pass] = set()
 
 
 def prefers_kernels(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def expects_kernels(backend: str, device: torch.device, dtype: torch.dtype, within_limits: bool) -> bool:
-    """What `run` will choose, as far as that is known without real tensors: all but the self-check."""
-    if backend != "auto":
-        return backend == "triton"
-    return prefers_kernels(device) and within_limits and machine.kernels_problem(device, dtype) is None
+def expects_kernels(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
+    """What `run` will choose for a call within the kernels' limits, unless their self-check fails."""
+    return _wants_kernels(backend, device) and _machine_problem(device, dtype) is None
 
 
-def run(pass_: Pass, backend: str, tensors: Tensors, **options: Any) -> Any:
+def ever_ran_on_torch(pass_: Pass) -> bool:
+    """Whether the PyTorch path has ever run this pass."""
+    return pass_ in _ran_on_torch
+
+
+def _wants_kernels(backend: str, device: torch.device) -> bool:
+    return backend == "triton" or (backend == "auto" and prefers_kernels(device))
+
+
+def _machine_problem(device: torch.device, dtype: torch.dtype) -> str | None:
+    if (device, dtype) not in _usable:
+        if problem := machine.kernels_problem(device, dtype):
+            return problem
+        _usable.add((device, dtype))
+    return None
+
+
+def run(pass_: Pass, backend: str, tensors: Tensors, *kernels_only: Tensor, **options: Any) -> Any:
     """The results of the pass. Where the kernels cannot run it, "triton" raises and "auto" warns."""
     lead: Any = tensors[pass_.lead_index]
     device = lead.device
     # Triton launches on the current device, wherever the tensors are.
     if lead.is_cuda and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            return run(pass_, backend, tensors, **options)
+            return run(pass_, backend, tensors, *kernels_only, **options)
 
     with torch._C._DisableAutocast():
-        if backend == "triton" or (backend == "auto" and prefers_kernels(device)):
+        if _wants_kernels(backend, device):
             kernel_options = pass_.options_for(True, tensors, options)
             error = _objection(pass_, tensors, kernel_options, device, lead.dtype)
             if error is None:
-                return getattr(machine.kernels(pass_.kernels), pass_.name)(*tensors, **kernel_options)
+                on_kernels = getattr(machine.kernels(pass_.kernels), pass_.name)
+                return on_kernels(*tensors, *kernels_only, **kernel_options)
             if backend == "triton":
                 raise type(error)(_limits.refusal(str(error)))
             _warn_once(str(error))
+        _ran_on_torch.add(pass_)
         return getattr(_torch_path, pass_.name)(*tensors, **pass_.options_for(False, tensors, options))
 
 
@@ -49,12 +68,8 @@ def _objection(
     pass_: Pass, tensors: Tensors, options: Named, device: torch.device, dtype: torch.dtype
 ) -> Exception | None:
     """Why the kernels must not run this call, if they must not."""
-    if problem := pass_.beyond_kernels(*tensors):
+    if problem := pass_.beyond_kernels(*tensors) or _machine_problem(device, dtype):
         return ValueError(problem)
-    if (device, dtype) not in _usable:
-        if problem := machine.kernels_problem(device, dtype):
-            return ValueError(problem)
-        _usable.add((device, dtype))
     if fault := self_check.fault(pass_, tensors, options):
         return RuntimeError(fault)
     return None

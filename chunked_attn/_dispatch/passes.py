@@ -34,6 +34,7 @@ class Pass:
         condition: Turns the probe's values, which lie between -1 and 1, into well-conditioned arguments, in
             place. It returns the results that are only rounding there, and are not compared.
         options_for: Takes (on the kernels?, tensors, options), and gives that back end's options.
+        kernels_only: Takes (probe, options), and makes the further tensors that only the kernels take.
     """
 
     name: str
@@ -47,6 +48,7 @@ class Pass:
     probe_length: Callable[[Named], int] = lambda options: 1
     condition: Callable[[Named, Named], Collection[str]] = lambda probe, options: ()
     options_for: Callable[[bool, Tensors, Named], Named] = lambda on_kernels, tensors, options: options
+    kernels_only: Callable[[Named, Named], Tensors] = lambda probe, options: ()
 
     @cached_property
     def lead_index(self) -> int:

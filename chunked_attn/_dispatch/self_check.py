@@ -82,7 +82,8 @@ def _compare(pass_: Pass, tensors: Tensors, options: Named, full_fp32: bool) -> 
     }
     want = _results(pass_, _torch_path, exact, options)
     try:
-        got = _results(pass_, machine.kernels(pass_.kernels), inputs, options)
+        kernels_only = pass_.kernels_only(inputs, options)
+        got = _results(pass_, machine.kernels(pass_.kernels), inputs, options, *kernels_only)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton has no one type for a failed pass, a failed gcc or a missing libcuda.
@@ -100,7 +101,7 @@ def _compare(pass_: Pass, tensors: Tensors, options: Named, full_fp32: bool) -> 
     return None
 
 
-def _results(pass_: Pass, backend: ModuleType, inputs: Named, options: Named) -> Named:
-    returned = getattr(backend, pass_.name)(*inputs.values(), **options)
+def _results(pass_: Pass, backend: ModuleType, inputs: Named, options: Named, *further: Any) -> Named:
+    returned = getattr(backend, pass_.name)(*inputs.values(), *further, **options)
     results = zip(pass_.results, [returned] if isinstance(returned, Tensor) else returned, strict=True)
     return dict(results) | {name: inputs[name] for name in pass_.mutated}

@@ -4,13 +4,15 @@ Exported programs hold their schemas, so an op may be added but none changed. Th
 op runs, so such a program is not tied to the machine that traced it.
 """
 
-from .attention import backward, decode, forward, forward_op, refuse_gradient
+from .attention import backward, decode, forward, refuse_gradient
 from .cached_softmax import cached_packed_softmax, cached_softmax
+from .choice import attend
 from .conv import conv, conv_step
 from .norm import gated_norm
 from .packed_softmax import packed_softmax
 
 __all__ = [
+    "attend",
     "backward",
     "cached_packed_softmax",
     "cached_softmax",
@@ -18,7 +20,6 @@ __all__ = [
     "conv_step",
     "decode",
     "forward",
-    "forward_op",
     "gated_norm",
     "packed_softmax",
     "refuse_gradient",

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from .. import _dispatch, _limits, _validation
+from .. import _dispatch, _validation
 from .define import FIRST_DERIVATIVES_ONLY, Gradient, define, no_gradient
 
 
-def _scale(scale: float | None, q: Tensor) -> float:
+def scale_or_default(scale: float | None, q: Tensor) -> float:
     return q.shape[-1] ** -0.5 if scale is None else scale
 
 
-def _filled(results: tuple[Tensor | None, ...], q: Tensor) -> Any:
+def filled(results: tuple[Tensor | None, ...], q: Tensor) -> Any:
     return tuple([q.new_empty(0) if x is None else x for x in results])
 
 
@@ -42,17 +42,17 @@ def _forward(
         _dispatch.FORWARD,
         backend,
         (q, k, v, level_scales, g, beta, initial_state, lengths, cu_seqlens),
-        scale=_scale(scale, q),
+        scale=scale_or_default(scale, q),
         causal=causal,
         normalize=normalize,
         qk_l2norm=qk_l2norm,
         output_final_state=output_final_state,
         chunk_size=chunk_size,
     )
-    return _filled(results, q)
+    return filled(results, q)
 
 
-def _fake_forward(q: Tensor, k: Tensor, v: Tensor, level_scales: Tensor | None, *rest: Any) -> Any:
+def fake_forward(q: Tensor, k: Tensor, v: Tensor, level_scales: Tensor | None, *rest: Any) -> Any:
     *_, cu_seqlens, _, _, normalize, _, output_final_state, _, _ = rest
     dtype = _validation.state_dtype(q.dtype)
     rows = q.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
@@ -60,7 +60,7 @@ def _fake_forward(q: Tensor, k: Tensor, v: Tensor, level_scales: Tensor | None, 
     shape = (rows, levels, v.shape[2], q.shape[3], v.shape[3] + int(normalize))
     final = q.new_empty(shape, dtype=dtype) if output_final_state else None
     denominator = q.new_empty(v.shape[:3], dtype=dtype) if normalize else None
-    return _filled((v.new_empty(v.shape), final, denominator), q)
+    return filled((v.new_empty(v.shape), final, denominator), q)
 
 
 def _backward(
@@ -89,70 +89,59 @@ def _backward(
         _dispatch.BACKWARD,
         backend,
         (do, dfinal, o, denominator, q, k, v, level_scales, g, beta, initial_state, lengths, cu_seqlens),
-        scale=_scale(scale, q),
+        scale=scale_or_default(scale, q),
         causal=causal,
         normalize=normalize,
         qk_l2norm=qk_l2norm,
         chunk_size=chunk_size,
     )
-    return _filled(results, q)
+    return filled(results, q)
 
 
-def _fake_backward(do: Tensor, dfinal: object, o: object, denominator: object, *rest: Any) -> Any:
-    return _filled(tuple(None if x is None else x.new_empty(x.shape) for x in rest[:7]), rest[0])
+def fake_backward(do: Tensor, dfinal: object, o: object, denominator: object, *rest: Any) -> Any:
+    return filled(tuple(None if x is None else x.new_empty(x.shape) for x in rest[:7]), rest[0])
 
 
-def _save(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, Tensor, Tensor]) -> None:
-    *tensors, scale, causal, normalize, qk_l2norm, output_final_state, chunk_size, backend = arguments
-    o, final, denominator = results
-    ctx.save_for_backward(*((o, denominator) if normalize else (None, None)), *tensors)
-    ctx.options = (scale, causal, normalize, qk_l2norm, chunk_size, backend)
+def _save(ctx: Any, arguments: tuple[Any, ...], results: tuple[Tensor, ...]) -> None:
+    tensors, (scale, causal, normalize, qk_l2norm, output_final_state, *choices) = (
+        arguments[:9],
+        arguments[9:],
+    )
+    o, final, denominator, *kept = results
+    ctx.save_for_backward(*((o, denominator) if normalize else (None, None)), *tensors, *kept)
+    ctx.options = (scale, causal, normalize, qk_l2norm, *choices)
     ctx.has_final = output_final_state
     ctx.mark_non_differentiable(*((denominator,) if output_final_state else (final, denominator)))
     # An unused final state should not cost a state-sized tensor of zeros.
     ctx.set_materialize_grads(False)
 
 
-def _define_passes(forward_name: str, backward_name: str, capturable: bool) -> tuple[OpOverload, OpOverload]:
-    backward = define(
-        backward_name, _backward, fake=_fake_backward, gradient=FIRST_DERIVATIVES_ONLY, capturable=capturable
-    )
+def gradient_through(backward: OpOverload) -> Gradient:
+    """For `forward` or a twin. A twin's further results and arguments go to its `backward` too."""
 
-    def differentiate(ctx: Any, do: Tensor | None, dfinal: Tensor | None, _: object) -> list[Tensor | None]:
+    def differentiate(ctx: Any, do: Tensor | None, dfinal: Tensor | None, *_: object) -> list[Tensor | None]:
         o, denominator, *tensors = ctx.saved_tensors
         if do is None:
             do = torch.zeros_like(tensors[2])  # v
         gradients = backward(do, dfinal if ctx.has_final else None, o, denominator, *tensors, *ctx.options)
         return [None if x is None else gradient for gradient, x in zip(gradients, tensors, strict=False)]
 
-    gradient = Gradient(_save, differentiate)
-    forward = define(forward_name, _forward, fake=_fake_forward, gradient=gradient, capturable=capturable)
+    return Gradient(_save, differentiate)
+
+
+def _define_passes(forward_name: str, backward_name: str, capturable: bool) -> tuple[OpOverload, OpOverload]:
+    backward = define(
+        backward_name, _backward, fake=fake_backward, gradient=FIRST_DERIVATIVES_ONLY, capturable=capturable
+    )
+    gradient = gradient_through(backward)
+    forward = define(forward_name, _forward, fake=fake_forward, gradient=gradient, capturable=capturable)
     return forward, backward
 
 
 forward, backward = _define_passes("forward", "backward", capturable=True)
 # The PyTorch path copies between host and device, which a CUDA graph cannot hold. The tag that says so is
 # fixed for an op, so torch.compile gets these twins where that path will run.
-_uncaptured_forward, _ = _define_passes("_uncaptured_forward", "_uncaptured_backward", capturable=False)
-
-
-def forward_op(backend: str, q: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None) -> OpOverload:
-    """`forward`, or its twin if torch.compile is tracing a call that the PyTorch path will run."""
-    if not torch.compiler.is_dynamo_compiling():
-        return forward
-    within_limits = _limits.beyond_kernels(q, v, g, beta) is None
-    return _uncaptured_forward if _needs_twin(backend, q.device, q.dtype, within_limits) else forward
-
-
-def _needs_twin(backend: str, device: torch.device, dtype: torch.dtype, within_limits: bool) -> bool:
-    # An exported program may run on another machine, and with another release of this package.
-    if torch.compiler.is_exporting():
-        return False
-    return not _dispatch.expects_kernels(backend, device, dtype, within_limits)
-
-
-# Dynamo calls it and keeps the answer. This is `torch.compiler.assume_constant_result`, which imports Triton.
-_needs_twin._dynamo_marked_constant = True  # type: ignore[attr-defined]
+uncaptured_forward, _ = _define_passes("_uncaptured_forward", "_uncaptured_backward", capturable=False)
 
 
 def _decode(
@@ -179,7 +168,7 @@ def _decode(
         _dispatch.DECODE,
         backend,
         (state, lengths, q, k, v, level_scales, g, beta, slots),
-        scale=_scale(scale, q),
+        scale=scale_or_default(scale, q),
         normalize=normalize,
         qk_l2norm=qk_l2norm,
     )

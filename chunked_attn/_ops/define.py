@@ -86,6 +86,7 @@ def define(
     *,
     fake: Callable[..., Any],
     gradient: Gradient,
+    schema: str | None = None,
     mutates: Sequence[str] = (),
     capturable: bool = True,
 ) -> OpOverload:
@@ -97,11 +98,12 @@ def define(
             with each other or with its arguments.
         fake: Gives the results' shapes and dtypes from the same arguments.
         gradient: What autograd saves, and how it goes back.
+        schema: In place of the one from annotations, from its opening bracket on.
         mutates: The arguments that `run` changes in place. It calls `increment_version` on them.
         capturable: False keeps the op out of the CUDA graphs of torch.compile.
     """
     tags = [torch.Tag.pt2_compliant_tag] + ([] if capturable else [torch.Tag.cudagraph_unsafe])
-    _library.define(name + torch.library.infer_schema(run, mutates_args=mutates), tags=tags)
+    _library.define(name + (schema or torch.library.infer_schema(run, mutates_args=mutates)), tags=tags)
     op = getattr(torch.ops.chunked_attn, name).default
     _library.impl(name, _never_compiled(run), "CompositeExplicitAutograd")
     _library.impl(name, _never_compiled(_autograd_kernel(op, run, gradient)), "Autograd", with_keyset=True)

@@ -3,9 +3,20 @@
 routes/ lists the launches of each pass, and docs/kernels.md explains them.
 """
 
-from .attention import backward, forward
+from .attention import backward, empty_kept, forward
 from .decode import decode
 from .launch import INTERPRETED, intercepted
-from .settings import current_settings, override
+from .settings import current_settings, override, restored, written_settings
 
-__all__ = ["INTERPRETED", "backward", "current_settings", "decode", "forward", "intercepted", "override"]
+__all__ = [
+    "INTERPRETED",
+    "backward",
+    "current_settings",
+    "decode",
+    "empty_kept",
+    "forward",
+    "intercepted",
+    "override",
+    "restored",
+    "written_settings",
+]

@@ -1,26 +1,39 @@
 """The forward and the backward pass: prepare the inputs, run the call's route, finish the results."""
 
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from .buffers import Gradients, Inputs, Outputs, Upstream
 from .call import Call, Packing
+from .keeping import Keepable, kept_size, with_kept
 from .launch import Buffer, Schedule, scheduled
 from .plan import Problem, Route, arithmetic, make_plan
 from .routes import decay, delta_scan, delta_tree
 from .rowwise.clear_outside import clear_outside
 from .rowwise.l2norm import finish_gradients, l2norm
+from .settings import Settings, current_settings
+
+
+class _Passes(NamedTuple):
+    forward: Callable[[Call, Inputs, Outputs], None]
+    backward: Callable[[Call, Inputs, Upstream, Gradients], None]
+    keepable: Keepable = lambda call: []
+
 
 _PASSES = {
-    Route.DECAY_SCAN: (decay.scan_forward, decay.scan_backward),
-    Route.DECAY_MIXED: (decay.scan_forward, decay.tree_backward),
-    Route.DECAY_TREE: (decay.tree_forward, decay.tree_backward),
-    Route.DELTA_SCAN: (delta_scan.forward, delta_scan.backward),
-    Route.DELTA_TREE: (delta_tree.forward, delta_tree.backward),
+    Route.DECAY_SCAN: _Passes(decay.scan_forward, decay.scan_backward, decay.keepable),
+    Route.DECAY_MIXED: _Passes(decay.scan_forward, decay.tree_backward, decay.keepable),
+    Route.DECAY_TREE: _Passes(decay.tree_forward, decay.tree_backward, decay.keepable),
+    Route.DELTA_SCAN: _Passes(delta_scan.forward, delta_scan.backward),
+    Route.DELTA_TREE: _Passes(delta_tree.forward, delta_tree.backward),
 }
 
 
-def _prepare(
+def _call(
     schedule: Schedule,
     x: Inputs,
     packing: Packing,
@@ -32,8 +45,9 @@ def _prepare(
     qk_l2norm: bool,
     final: bool,
     cancels: bool = False,
-) -> tuple[Call, Inputs]:
-    (B, T, G, K), (H, V) = x.q.shape, x.v.shape[2:]
+) -> Call:
+    # In `empty_kept` any size may be a symbol. Only B, T and N stay so.
+    (B, T), (G, K, H, V) = x.q.shape[:2], map(int, (*x.q.shape[2:], *x.v.shape[2:]))
     delta = x.beta is not None
     fp32_operands, precision = arithmetic(x.q.dtype, K, delta=delta, cancels=cancels, tf32=schedule.tf32)
     problem = Problem(
@@ -41,7 +55,7 @@ def _prepare(
         G=G,
         K=K,
         V=V,
-        L=1 if x.level_scales is None else x.level_scales.shape[3],
+        L=1 if x.level_scales is None else int(x.level_scales.shape[3]),
         packed=packing.cu_seqlens is not None,
         offset=packing.lengths is not None,
         gated=x.g is not None,
@@ -59,8 +73,33 @@ def _prepare(
     )
     plan = make_plan(problem, chunk_size, schedule.settings, schedule.device)
     N = packing.cu_seqlens.shape[0] - 1 if problem.packed else B
-    call = Call(schedule, plan, Packing(*map(schedule.dense, packing)), B, T, N, float(scale))
+    return Call(schedule, plan, packing, B, T, N, float(scale))
+
+
+def _prepare(
+    schedule: Schedule, x: Inputs, packing: Packing, kept: Buffer | None, **options: Any
+) -> tuple[Call, Inputs]:
+    call = _call(schedule, x, Packing(*map(schedule.dense, packing)), **options)
+    if kept is not None:
+        call = with_kept(call, _PASSES[call.plan.route].keepable, x.q.dtype, kept)
     return call, Inputs._make([*map(call.addressable, x[:-1]), schedule.dense(x.initial)])
+
+
+@functools.lru_cache(maxsize=1024)
+def _kept_size(
+    shapes: tuple[Any, ...], dtype: torch.dtype, device: torch.device, settings: Settings, **options: Any
+) -> int:
+    schedule = Schedule(device, settings, tf32=False)
+    *inputs, lengths, cu_seqlens = (x if x is None else schedule.empty(*x, dtype=dtype) for x in shapes)
+    call = _call(schedule, Inputs(*inputs), Packing(cu_seqlens, lengths), scale=1, final=False, **options)
+    return kept_size(call, _PASSES[call.plan.route].keepable, dtype)
+
+
+def empty_kept(*tensors: Any, **options: Any) -> Tensor:
+    """Room for what `forward` keeps. Takes its arguments, except `scale` and `output_final_state`."""
+    q, shapes = tensors[0], tuple([x if x is None else x.shape for x in tensors])
+    size_of = _kept_size if type(q) is Tensor else _kept_size.__wrapped__  # A symbolic size has no hash.
+    return q.new_empty(size_of(shapes, q.dtype, q.device, current_settings(), **options), dtype=torch.uint8)
 
 
 def _normed(call: Call, x: Inputs) -> Inputs:
@@ -82,6 +121,7 @@ def forward(
     initial_state: Buffer | None,
     lengths: Buffer | None,
     cu_seqlens: Buffer | None,
+    kept: Buffer | None = None,
     *,
     scale: float,
     causal: bool,
@@ -90,11 +130,12 @@ def forward(
     output_final_state: bool,
     chunk_size: int,
 ) -> Outputs:
-    """The output, the final state [N,L,H,K,V] and, with `normalize`, the denominator."""
+    """The output, the final state [N,L,H,K,V] and, with `normalize`, the denominator. Fills `kept`."""
     call, x = _prepare(
         schedule,
         Inputs(q, k, v, level_scales, g, beta, initial_state),
         Packing(cu_seqlens, lengths),
+        kept,
         scale=scale,
         chunk_size=chunk_size,
         causal=causal,
@@ -107,8 +148,7 @@ def forward(
         final=call.state() if output_final_state else None,
         denominator=schedule.empty(*v.shape[:3]) if normalize else None,
     )
-    run_route, _ = _PASSES[call.plan.route]
-    run_route(call, _normed(call, x), out)
+    _PASSES[call.plan.route].forward(call, _normed(call, x), out)
     clear_outside(call, out.o, out.denominator)
     return out
 
@@ -164,6 +204,7 @@ def backward(
     initial_state: Buffer | None,
     lengths: Buffer | None,
     cu_seqlens: Buffer | None,
+    kept: Buffer | None = None,
     *,
     scale: float,
     causal: bool,
@@ -176,6 +217,7 @@ def backward(
         schedule,
         Inputs(q, k, v, level_scales, g, beta, initial_state),
         Packing(cu_seqlens, lengths),
+        kept,
         scale=scale,
         chunk_size=chunk_size,
         causal=causal,
@@ -186,8 +228,7 @@ def backward(
     )
     upstream = Upstream(call.addressable(do), schedule.dense(dfinal), o, denominator)
     out = _empty_gradients(call, x)
-    _, run_route = _PASSES[call.plan.route]
-    run_route(call, _normed(call, x), upstream, out)
+    _PASSES[call.plan.route].backward(call, _normed(call, x), upstream, out)
 
     if not _finishes_keys(call):
         dq, dk = finish_gradients(call, partial_dq=out.q, partial_dk=out.k, q=x.q, k=x.k)

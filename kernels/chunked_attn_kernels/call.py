@@ -1,7 +1,7 @@
 """One call of attention as its launchers see it: its sizes, its scratch and its shared arguments."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +60,7 @@ class Call:
     T: int
     N: int  # Sequences.
     scale: float
+    kept: dict[str, Any] = field(default_factory=dict)  # See keeping.py.
 
     @property
     def problem(self) -> Problem:
@@ -79,7 +80,9 @@ class Call:
         count = self.problem.L - self.tiling.UPPER
         if self.problem.initial:
             return count
-        return min(count, max(1, (max(self.T - 1, 0) // self.tiling.SEGMENT).bit_length()))
+        # The bits of the last segment's number, counted so that a symbolic T needs no guard.
+        last = torch.sym_max(self.T - 1, 0) // self.tiling.SEGMENT
+        return 1 + sum(torch.sym_min(last // 2**bit, 1) for bit in range(1, count))
 
     @property
     def inherited(self) -> int:
@@ -94,7 +97,7 @@ class Call:
 
     def boundaries(self, size: int) -> int:
         """Likewise for the boundaries between such blocks, which `boundary_index` numbers."""
-        return self.B * self.T // size + 1 + self.N * self.problem.offset
+        return cdiv(self.B * self.T, size) + self.N * self.problem.offset
 
     @property
     def tiles(self) -> int:

@@ -89,17 +89,17 @@ def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def _buffers(template: Any) -> list[Buffer]:
+def buffers_in(template: Any) -> list[Buffer]:
     if isinstance(template, tuple):
-        return [buffer for item in template for buffer in _buffers(item)]
+        return [buffer for item in template for buffer in buffers_in(item)]
     return [template] if isinstance(template, Buffer) else []
 
 
-def _filler(template: Any) -> Callable[[Tensors], Any]:
-    """A function that gives `template`, a buffer or nested tuples, with tensors in place of its buffers."""
+def filler(template: Any) -> Callable[[Any], Any]:
+    """A function that gives `template`, a buffer or nested tuples, with its buffers looked up by number."""
     if isinstance(template, Buffer):
         return itemgetter(template.number)
-    holes = [(index, _filler(item)) for index, item in enumerate(template) if _buffers(item)]
+    holes = [(index, filler(item)) for index, item in enumerate(template) if buffers_in(item)]
     kind = type(template)
 
     def fill(tensors: Tensors) -> Any:
@@ -137,7 +137,7 @@ class _Launch:
         if arguments.keys() != set(self.names):
             raise TypeError(f"{kernel.fn.__name__} takes {self.names}, got {tuple(arguments)}")
         self.template = tuple(arguments[name] for name in self.names)
-        self.arguments = _filler(self.template)
+        self.arguments = filler(self.template)
         self.options = {"num_warps": tuning.warps, "num_stages": tuning.stages, "enable_fp_fusion": True}
         self.binary: Any = None
 
@@ -186,7 +186,7 @@ class Schedule:
         return Buffer(self._count - 1, tuple(shape), strides, dtype)
 
     def _first_used(self, template: Any) -> list[Buffer]:
-        fresh = [x for x in dict.fromkeys(_buffers(template)) if x in self._unallocated]
+        fresh = [x for x in dict.fromkeys(buffers_in(template)) if x in self._unallocated]
         self._unallocated.difference_update(fresh)
         return fresh
 
@@ -210,6 +210,11 @@ class Schedule:
         clone = functools.partial(Tensor.clone, memory_format=torch.contiguous_format)
         return self.compute(clone, x, shape=x.shape, dtype=x.dtype)
 
+    def view(self, raw: Buffer, offset: int, *, shape: tuple[int, ...], dtype: torch.dtype) -> Buffer:
+        """The bytes of `raw` from `offset` on. Kernels need no sizes, so the tensor itself stays flat."""
+        end = offset + math.prod(shape) * dtype.itemsize
+        return self.compute(lambda tensor: tensor[offset:end].view(dtype), raw, shape=shape, dtype=dtype)
+
     def dense(self, x: Any) -> Any:
         """The buffer `x` if it is dense, or None; otherwise a copy."""
         return x if x is None or x.is_dense() else self.copy(x)
@@ -222,10 +227,10 @@ class Schedule:
     def _close(self, argument_count: int, results: Any) -> None:
         self._absent = [None] * (self._count - argument_count)
         self._untouched_results = self._first_used(results)
-        self._results = _filler(results)
-        needed_later = set(_buffers(results))
+        self._results = filler(results)
+        needed_later = set(buffers_in(results))
         for step in reversed(self._steps):
-            used = set(_buffers(step.action.template))
+            used = set(buffers_in(step.action.template))
             step.free.extend(x.number for x in used - needed_later)
             needed_later |= used
 

@@ -1,6 +1,8 @@
 """The choices that change speed and rounding but not the result. Only tests and the sweep override them."""
 
 import contextlib
+import functools
+import json
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -32,3 +34,23 @@ def override(**changes: Any) -> Iterator[None]:
         yield
     finally:
         _settings.reset(token)
+
+
+def written_settings() -> str:
+    """This thread's settings, in a form that an op can take as an argument."""
+    return _to_text(current_settings())
+
+
+def restored(text: str) -> contextlib.AbstractContextManager[None]:
+    """A block with the settings that `written_settings` gave, on any thread."""
+    settings = _from_text(text)
+    return contextlib.nullcontext() if settings == current_settings() else override(**settings._asdict())
+
+
+_to_text = functools.cache(json.dumps)
+
+
+@functools.cache
+def _from_text(text: str) -> Settings:
+    settings = Settings(*json.loads(text))
+    return settings._replace(tunings=tuple((name, Tuning(*tuning)) for name, tuning in settings.tunings))

@@ -17,17 +17,15 @@ from chunked_attn_kernels.launch import launch_through_triton  # noqa: E402
 ROUTES = {
     "decay_scan": (
         "gate_sums build_nodes final_writes carry scan",
-        "gate_sums build_nodes carry link_gradients carry_gradient scan scan scan gate_gradient",
+        "link_gradients carry_gradient scan scan scan gate_gradient",
     ),
     "decay_mixed": (
         "gate_sums build_nodes final_writes carry scan",
-        "gate_sums build_nodes carry link_gradients carry_gradient query_key_gradient query_key_gradient "
-        "gate_gradient",
+        "build_nodes link_gradients carry_gradient query_key_gradient query_key_gradient gate_gradient",
     ),
     "decay_tree": (
         "gate_sums build_nodes final_writes carry read",
-        "gate_sums build_nodes carry link_gradients carry_gradient query_key_gradient query_key_gradient "
-        "gate_gradient",
+        "build_nodes link_gradients carry_gradient query_key_gradient query_key_gradient gate_gradient",
     ),
     "delta_scan": (
         "gate_sums solve segment_summaries final_summaries carry scan",

@@ -48,9 +48,13 @@ def gate_sums_kernel(
     _store_parts(target + (spec.SUMS - 2), before + totals, wanted, 1)
 
 
-def gate_sums(call: Call, g: Buffer | None) -> Buffer | None:
+def empty_sums(call: Call) -> Buffer | None:
+    return call.per_tile(call.tiling.SUMS) if call.problem.gated else None
+
+
+def gate_sums(call: Call, g: Buffer | None, out: Buffer | None = None) -> Buffer | None:
     if g is None:
         return None
-    sums = call.per_tile(call.tiling.SUMS)
+    sums = out or empty_sums(call)
     call.launch(gate_sums_kernel, call.segments * call.problem.H, g=rows(g), sums=sums)
     return sums

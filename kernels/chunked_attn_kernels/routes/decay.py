@@ -10,7 +10,8 @@ import torch
 from ..buffers import Buckets, Gradients, Inputs, Nodes, Outputs, Upstream
 from ..call import Call
 from ..gate.gradient import empty_dg_parts, gate_gradient
-from ..gate.sums import gate_sums
+from ..gate.sums import empty_sums, gate_sums
+from ..keeping import Group
 from ..launch import Buffer
 from ..plan import Route
 from ..rowwise.quotient_gradient import quotient_gradient
@@ -23,6 +24,10 @@ from ..tree.query_key_gradient import joins_dv, tile_dk, tile_dq
 from ..tree.read import read_dv, read_output
 
 
+def keepable(call: Call) -> list[Group]:
+    return [{"sums": empty_sums(call)}, {"buckets": call.buckets(ends=call.problem.initial)}]
+
+
 def _carried(
     call: Call, x: Inputs, sums: Buffer | None, *, nodes: Nodes | None = None, final: Buffer | None = None
 ) -> Buckets:
@@ -32,17 +37,17 @@ def _carried(
     totals = build_nodes(call, k=x.k, v=x.v, sums=sums, nodes=nodes)
     if final is not None:
         final_writes(call, k=x.k, v=x.v, sums=sums, final=final)
-    return carry(call, initial=x.initial, totals=totals, sums=sums, final=final)
+    return carry(call, initial=x.initial, totals=totals, sums=sums, final=final, out=call.kept.get("buckets"))
 
 
 def scan_forward(call: Call, x: Inputs, out: Outputs) -> None:
-    sums = gate_sums(call, x.g)
+    sums = gate_sums(call, x.g, out=call.kept.get("sums"))
     buckets = _carried(call, x, sums, final=out.final)
     scan_output(call, x, sums=sums, buckets=buckets, out=out)
 
 
 def tree_forward(call: Call, x: Inputs, out: Outputs) -> None:
-    sums, nodes = gate_sums(call, x.g), call.nodes()
+    sums, nodes = gate_sums(call, x.g, out=call.kept.get("sums")), call.nodes()
     buckets = _carried(call, x, sums, nodes=nodes, final=out.final)
     read_output(call, x, sums=sums, buckets=buckets, nodes=nodes, out=out)
 
@@ -66,8 +71,8 @@ def _before_division(
 
 
 def scan_backward(call: Call, x: Inputs, upstream: Upstream, out: Gradients) -> None:
-    sums = gate_sums(call, x.g)
-    buckets = _carried(call, x, sums)
+    sums = call.kept.get("sums") or gate_sums(call, x.g)
+    buckets = call.kept.get("buckets") or _carried(call, x, sums)
     do = _before_division(call, x, upstream, sums, buckets, nodes=None)
     dbuckets = link_gradients(call, x, do=do, sums=sums, dnodes=None, dinitial=out.initial)
     carry_gradient(call, dfinal=upstream.dfinal, sums=sums, dbuckets=dbuckets, dinitial=out.initial)
@@ -79,8 +84,13 @@ def scan_backward(call: Call, x: Inputs, upstream: Upstream, out: Gradients) -> 
 
 
 def tree_backward(call: Call, x: Inputs, upstream: Upstream, out: Gradients) -> None:
-    sums, nodes, dnodes = gate_sums(call, x.g), call.nodes(), call.nodes()
-    buckets = _carried(call, x, sums, nodes=nodes)
+    sums = call.kept.get("sums") or gate_sums(call, x.g)
+    nodes, dnodes = call.nodes(), call.nodes()
+    buckets = call.kept.get("buckets")
+    if buckets is None:
+        buckets = _carried(call, x, sums, nodes=nodes)
+    elif nodes is not None:
+        build_nodes(call, k=x.k, v=x.v, sums=sums, nodes=nodes)
     do = _before_division(call, x, upstream, sums, buckets, nodes)
     dbuckets = link_gradients(call, x, do=do, sums=sums, dnodes=dnodes, dinitial=out.initial)
     dg_across_segment = carry_gradient(

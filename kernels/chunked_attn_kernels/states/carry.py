@@ -265,9 +265,10 @@ def carry(
     final: Buffer | None,
     sums: Buffer | None = None,
     transitions: Buffer | None = None,
+    out: Buckets | None = None,
 ) -> Buckets:
     """Completes `final`. Buckets move through a segment by its `transitions`, or decay by `sums`."""
-    slicing, buckets = _slicing(call), call.buckets(ends=call.problem.initial)
+    slicing, buckets = _slicing(call), out or call.buckets(ends=call.problem.initial)
     call.launch(
         carry_kernel,
         call.N * call.problem.H * slicing["SLICES"],

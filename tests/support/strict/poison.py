@@ -1,7 +1,8 @@
 """Fresh CPU allocations are filled with a marker, so a load can tell that nothing has written there.
 
 Any write removes the marker, whether a kernel or PyTorch makes it. The float markers are NaNs with a payload
-that no arithmetic produces. One-byte types have no value to spare, and are not tracked.
+that no arithmetic produces. One-byte types have no value to spare, and are not tracked. But bytes
+are filled with ones, which are NaN in any float view of them.
 """
 
 import ctypes
@@ -31,7 +32,7 @@ def raw_bits(address, count, itemsize):
 def _marking(allocate):
     def kernel(keys, *args, **kwargs):
         tensor = allocate.call_boxed(keys, *args, **kwargs)
-        marker = MARKERS.get(tensor.dtype)
+        marker = 0xFF if tensor.dtype == torch.uint8 else MARKERS.get(tensor.dtype)
         if marker is not None and tensor.numel():
             raw_bits(tensor.data_ptr(), tensor.numel(), tensor.element_size()).fill(marker)
         return tensor
