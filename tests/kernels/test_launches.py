@@ -75,7 +75,9 @@ def test_launches_do_not_grow_with_levels_or_length(variant, states):
     def count(**sizes):
         return len(launches(Training(variant, SQUARE._replace(**sizes), states=states)))
 
-    assert count(L=32) == count(L=32, T=2**18) == count(L=15) <= count(L=13)
+    # With many levels the buckets are too large to keep, and the backward pass computes them again.
+    assert count(L=32) == count(L=32, T=2**18) == count(L=28) >= count(L=15)
+    assert count(L=15) <= count(L=13)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
