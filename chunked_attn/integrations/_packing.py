@@ -93,12 +93,12 @@ def _read_mask(mask: object, B: int, T: int, cached: bool, device: torch.device)
     if isinstance(mask, Tensor) and mask.ndim == 2:
         real = _per_token("attention_mask", mask[:, -T:], B, T, device) != 0
     elif isinstance(mask, Tensor) and mask.ndim == 4 and not cached:
-        real, linked = (_visible(mask[:, 0].diagonal(d, 1, 2)).to(device).expand(B, -1) for d in (0, -1))
+        real, linked = (visible(mask[:, 0].diagonal(d, 1, 2)).to(device).expand(B, -1) for d in (0, -1))
         starts = F.pad(~linked, (1, 0))
     return real, starts
 
 
-def _visible(mask: Tensor) -> Tensor:
+def visible(mask: Tensor) -> Tensor:
     return mask > -1e3 if mask.is_floating_point() else mask != 0
 
 

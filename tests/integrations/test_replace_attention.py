@@ -150,6 +150,45 @@ def test_a_copied_model_and_a_second_replacement_work():
     assert_close(model(**collate()).logits, logits_alone(model), 1e-5)
 
 
+@pytest.mark.parametrize("implementation", ["eager", "sdpa"])
+@pytest.mark.parametrize("inputs", [left_padded, collate, lambda: {"input_ids": random_tokens(2, 5)}])
+@torch.no_grad()
+def test_a_block_takes_the_arguments_that_its_teacher_got(implementation, inputs):
+    teacher, calls = build("llama", attn_implementation=implementation), []
+    student = replace_attention(copy.deepcopy(teacher), make_layer, [0])
+    teacher.model.layers[0].register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True)
+    teacher(**inputs(), use_cache=False)
+    want = student(**inputs(), use_cache=False, output_hidden_states=True).hidden_states[1]
+    ((args, kwargs),) = calls
+    assert_close(student.model.layers[0](*args, **kwargs), want, 1e-6)
+
+
+@torch.no_grad()
+def test_an_attention_module_runs_alone_and_continues_a_cache():
+    attention, x = hybrid().model.layers[0].self_attn, torch.randn(2, 11, 16)
+    assert torch.equal(attention(x)[0], attention.layer(x))
+    mask, cache = left_padded()["attention_mask"], transformers.DynamicCache()
+    square = (mask[:, None, None, :].expand(2, 1, 11, 11) != 0).tril()
+    got = [attention(x[:, a:b], None, square[..., a:b, :b], cache)[0] for a, b in ((0, 3), (3, 10), (10, 11))]
+    assert_close(torch.cat(got, 1), attention.layer(x, attention_mask=mask), 1e-5)
+
+
+@pytest.mark.parametrize("layers", [[1], [0, 2], [0, 1, 2]])
+@torch.no_grad()
+def test_output_attentions_has_an_entry_for_each_block(layers):
+    model, tokens = build("llama", attn_implementation="eager"), random_tokens(1, 5)
+    first = model(tokens, output_attentions=True).attentions[0]
+    for index in layers:
+        replace_attention(model, make_layer, [index])
+    for entries in (
+        model(tokens, output_attentions=True).attentions,
+        model.model(tokens, output_attentions=True, output_hidden_states=True, return_dict=False)[-1],
+    ):
+        assert [entry is None for entry in entries] == [index in layers for index in range(3)]
+        assert 0 in layers or torch.equal(entries[0], first)
+    assert model(tokens).attentions is None
+
+
 def test_calls_that_cannot_be_honoured_are_refused():
     model, tokens = hybrid(), random_tokens(1, 6)
     recorded = model(tokens).past_key_values
@@ -166,8 +205,6 @@ def test_calls_that_cannot_be_honoured_are_refused():
         model.generate(tokens.repeat(1, 2), max_new_tokens=6, prompt_lookup_num_tokens=3)
     with pytest.raises(ValueError, match=r"attention_mask as \[B,T\]"):
         model(tokens, attention_mask=torch.ones(1, 1, 6, 6, dtype=torch.bool).tril())
-    with pytest.raises(RuntimeError, match="call the model rather than its forward"):
-        model.model.forward(tokens)
 
 
 @pytest.mark.parametrize(

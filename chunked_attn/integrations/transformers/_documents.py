@@ -19,6 +19,11 @@ from .. import _packing
 _CACHE_NAMES = ("past_key_values", "cache_params", "cache")
 _MARKS = ("seq_idx", "max_length_q", "max_length_k", *_packing.BOUNDARIES)
 
+PACKED_WITH_CACHE = (
+    "this batch packs several documents in a row, and a cache holds one sequence a row: pass no cache, or "
+    "give each document its own row"
+)
+
 
 def cache_of(arguments: Mapping[str, Any]) -> Any:
     return next((arguments[name] for name in _CACHE_NAMES if arguments.get(name) is not None), None)
@@ -71,10 +76,7 @@ def separate(
         _warn_of_padding_in_ngrams(model, arguments.get("attention_mask"), tokens)
         return _continue_positions(model, rest, tokens)
     if cached:
-        raise ValueError(
-            "this batch packs several documents in a row, and a cache holds one sequence a row: pass no "
-            "cache, or give each document its own row"
-        )
+        raise ValueError(PACKED_WITH_CACHE)
     if getattr(model.config, "ple_layer_ids", None):
         raise ValueError(
             "this batch packs several documents in a row, and the model's n-gram embeddings (ple_layer_ids) "

@@ -11,11 +11,14 @@ from transformers.cache_utils import CacheLayerMixin
 from transformers.masking_utils import create_masks_for_generate
 
 from ...nn import Cache
+from ...nn._base.layer import Layer
 from .. import _common
-from . import _documents, _progress
+from . import _blocks, _documents, _progress, _rebuild, _saving
 
 # The blocks only get a 4-D mask, so the decoder's hook sends the 2-D one down with the keyword arguments.
 _PADDING = "chunked_attn_padding"
+# The parameters of a Llama's attention after the hidden states.
+_POSITIONAL = ("position_embeddings", "attention_mask", "past_key_values")
 
 
 def replace_attention(
@@ -33,13 +36,7 @@ def replace_attention(
     """
     decoder = _decoder(model)
     blocks, width = decoder.layers, decoder.config.hidden_size
-    chosen = list(range(len(blocks)) if layers is None else layers)
-    for index in chosen:
-        if isinstance(index, bool) or not isinstance(index, int) or not 0 <= index < len(blocks):
-            raise ValueError(f"layers must be indices from 0 to {len(blocks) - 1}, got {index!r}")
-        if chosen.count(index) > 1:
-            raise ValueError(f"layers must be distinct, got {index} more than once")
-
+    chosen = _blocks.choose(layers, len(blocks))
     dtype, adapters = _documents.compute_dtype(decoder), {}
     for index in chosen:
         old = blocks[index].self_attn
@@ -49,7 +46,9 @@ def replace_attention(
             raise ValueError(
                 f"the layer for block {index} must have hidden_size={width}, got {layer.hidden_size}"
             )
-        adapters[index] = _Attention(layer.to(_device(blocks[index]), dtype), index).train(old.training)
+        adapters[index] = _Attention(layer.to(_blocks.device(blocks[index]), dtype), index, causal).train(
+            old.training
+        )
 
     if adapters and not any(isinstance(hook, _Prepare) for hook in decoder._forward_pre_hooks.values()):
         decoder.register_forward_pre_hook(_Prepare(decoder), with_kwargs=True)
@@ -58,7 +57,19 @@ def replace_attention(
         model._is_stateful = True  # type: ignore[assignment]  # generate then refuses to roll back
     for index, adapter in adapters.items():
         blocks[index].self_attn = adapter
+        _blocks.keep_attention_entries(decoder, [index])
+        if isinstance(description := _rebuild.describe(adapter.layer), str):
+            _saving.record_obstacle(model, replace_attention, [index], description)
+        else:
+            _saving.record(model, replace_attention, [index], **description)
     return model
+
+
+def _replay(model: nn.Module, layers: Iterable[int], **description: Any) -> None:
+    replace_attention(model, lambda index: _rebuild.build(**description), layers)
+
+
+_saving.replayable(replace_attention, _replay)
 
 
 def _decoder(model: object) -> Any:
@@ -70,15 +81,6 @@ def _decoder(model: object) -> Any:
             f"self_attn; got {type(model).__name__}"
         )
     return decoder
-
-
-def _device(block: nn.Module) -> torch.device | str | int:
-    """Where a block computes. Under accelerate's offloading that is not where its weights are."""
-    for module in block.modules():
-        device = getattr(getattr(module, "_hf_hook", None), "execution_device", None)
-        if device is not None:
-            return device
-    return max((*block.parameters(), *block.buffers()), key=Tensor.numel).device
 
 
 class _Prepare:
@@ -118,19 +120,19 @@ def _check_states(host: Any, blocks: Iterable[Any]) -> None:
 class _Attention(nn.Module):
     """A layer behind the calling convention of a Llama attention module."""
 
-    def __init__(self, layer: nn.Module, layer_idx: int) -> None:
+    def __init__(self, layer: Layer, layer_idx: int, is_causal: bool) -> None:
         super().__init__()
-        self.layer, self.layer_idx = layer, layer_idx
+        self.layer, self.layer_idx, self.is_causal = layer, layer_idx, is_causal
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-        if _PADDING not in kwargs:
-            raise RuntimeError(
-                "a replaced attention layer was not told about padding and packing: call the model rather "
-                "than its forward method or its blocks, and let the blocks pass **kwargs on to self_attn"
-            )
-        if (bounds := kwargs.get("cu_seq_lens_q")) is not None:
+        arguments = _documents.by_name(_POSITIONAL, args, kwargs)
+        if _PADDING in arguments:
+            mask, bounds = arguments[_PADDING], arguments.get("cu_seq_lens_q")
+        else:
+            mask, bounds = _blocks.marks(hidden_states, arguments)
+        if bounds is not None:
             return _common.mix_packed(self.layer, hidden_states, bounds), None
-        mask, host = kwargs[_PADDING], _documents.cache_of(kwargs)
+        host = _documents.cache_of(arguments)
         if host is None:
             return self.layer(hidden_states, attention_mask=mask), None
         state = self._state(host, hidden_states)

@@ -1,5 +1,7 @@
 """The calling convention that all layers share."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -18,6 +20,13 @@ class Layer(Module):
 
     _kind: str  # its name in saved caches
     _has_summary = False  # whether a state of fixed size can stand for the tokens of other ranks
+    _built_as: tuple[str, dict[str, Any]]  # the class and the arguments, for a saved hybrid to build it again
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        layer = super().__new__(cls)
+        positional = zip(("hidden_size", "num_heads", "head_dim"), args, strict=False)
+        vars(layer)["_built_as"] = (cls.__name__, dict(positional) | kwargs)
+        return layer
 
     def __init__(self, hidden_size: int, num_heads: int, head_dim: int | None, layer_idx: int) -> None:
         super().__init__()

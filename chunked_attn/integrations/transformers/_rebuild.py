@@ -1,0 +1,46 @@
+"""Describing a layer in JSON's values, and building it again from them."""
+
+import json
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...nn import to_log_linear
+from ...nn._base.layer import Layer
+from ...nn._base.module import settings
+from ...nn._lm.config import LAYERS
+
+
+def build(kind: str, arguments: dict[str, Any], added_levels: int | None) -> Layer:
+    """A new layer. `added_levels` is the `num_levels` of `to_log_linear`, if it came from there."""
+    layer = LAYERS[kind](**arguments)
+    return layer if added_levels is None else to_log_linear(layer, added_levels)
+
+
+def describe(layer: Layer) -> dict[str, Any] | str:
+    """The arguments of `build` that give this layer, or else a sentence that says why there are none."""
+    if type(layer) not in LAYERS.values():
+        return f"{type(layer).__name__} is not one of chunked-attn's own classes"
+    kind, arguments = layer._built_as
+    arguments = {name: value for name, value in arguments.items() if name not in ("device", "dtype")}
+    if "hidden_size" not in arguments:
+        return "its layer came from a pickle that does not hold the constructor's arguments"
+    for name, value in arguments.items():
+        try:
+            json.dumps(value)
+        except TypeError:
+            return f"its layer's {name} is a {type(value).__name__}, which a config cannot hold"
+    added_levels = None if kind == type(layer).__name__ else layer.num_levels
+    description = {"kind": kind, "arguments": arguments, "added_levels": added_levels}
+    with torch.device("meta"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the first construction has given them
+        same = _outline(build(**description)) == _outline(layer)  # type: ignore[arg-type]
+    return description if same else "its layer was changed after it was constructed"
+
+
+def _outline(layer: nn.Module) -> list[Any]:
+    """All that tells two layers apart, except the values of their weights."""
+    modules = [(name, type(module), settings(module)) for name, module in layer.named_modules()]
+    return [*modules, *((name, parameter.shape) for name, parameter in layer.named_parameters())]

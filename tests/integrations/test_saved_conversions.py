@@ -1,0 +1,147 @@
+"""Converted models through `save_pretrained` and `from_pretrained`, and through the recipe by hand."""
+
+import copy
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import assert_close
+from safetensors.torch import load_file, load_model
+from tiny_models import build, generate, left_padded, transformers
+
+from chunked_attn import nn
+from chunked_attn.integrations.transformers import replace_attention
+from chunked_attn.nn._lm.config import LAYERS
+
+AutoConfig, AutoModelForCausalLM = transformers.AutoConfig, transformers.AutoModelForCausalLM
+STORED = Path(__file__).parent / "stored"
+
+
+def flat(index):
+    return nn.GatedDeltaNet(16, 2, 8)
+
+
+def assert_same(loaded, model):
+    assert type(loaded) is type(model)
+    assert loaded.state_dict().keys() == model.state_dict().keys()
+    assert torch.equal(generate(loaded.eval(), left_padded())[1], generate(model, left_padded())[1])
+
+
+def by_recipe(folder, make_layer, layers):
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+    load_model(replace_attention(model, make_layer, layers), folder / "model.safetensors")
+    return model.eval()
+
+
+def edit_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def test_every_layer_comes_back_with_its_options(tmp_path):
+    layers = [kind(16, 2) for kind in LAYERS.values()]
+    layers.append(
+        nn.Mamba2(16, num_heads=2, state_size=4, dt_limit=(0.05, float("inf")), dtype=torch.float64)
+    )
+    layers.append(nn.to_log_linear(nn.DeltaNet(16, 2, 4, allow_neg_eigval=True), 3))
+    layers.append(nn.LinearAttention(16, 2, feature_map="elu", normalize=True))
+    model = build("llama", num_hidden_layers=len(layers) + 1, tie_word_embeddings=True)
+    replace_attention(model, layers.__getitem__, range(len(layers))).save_pretrained(tmp_path / "first")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "first")
+    assert_same(loaded, model)
+    loaded.save_pretrained(tmp_path / "second")
+    assert (tmp_path / "second/config.json").read_text() == (tmp_path / "first/config.json").read_text()
+
+
+def test_the_record_and_the_recipe(tmp_path):
+    model = replace_attention(build("qwen2"), lambda index: nn.DeltaNet(16, 2), [0, 2])
+    replace_attention(model, flat, [0, 2]).save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    arguments = {"hidden_size": 16, "num_heads": 2, "head_dim": 8}
+    options = {"kind": "GatedDeltaNet", "arguments": arguments, "added_levels": None}
+    entry = {"conversion": "replace_attention", "options": options}
+    assert config["model_type"] == "chunked_attn"
+    assert config["chunked_attn"] == {"version": 1, "host": "qwen2", "blocks": {"0": entry, "2": entry}}
+    assert model.config.model_type == "qwen2"
+    assert_same(by_recipe(tmp_path, flat, [0, 2]), model)
+
+
+@torch.no_grad()
+def test_a_hybrid_of_the_first_release_loads_by_the_recipe():
+    model = by_recipe(STORED / "hybrid", lambda index: nn.LogLinearGatedDeltaNet(16, 2, 4, num_levels=4), [0])
+    saved = load_file(STORED / "hybrid_outputs.safetensors")
+    assert_close(model(saved["tokens"]).logits, saved["logits"], 1e-5)
+
+
+def test_a_process_without_this_package_refuses_the_folder(tmp_path, monkeypatch):
+    replace_attention(build("llama"), flat, [1]).save_pretrained(tmp_path)
+    monkeypatch.delitem(transformers.CONFIG_MAPPING._extra_content, "chunked_attn")
+    with pytest.raises(ValueError, match="model type `chunked_attn`"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+def test_other_heads_and_loading_options(tmp_path):
+    model = replace_attention(build("llama"), flat, [1])
+    model.save_pretrained(tmp_path, max_shard_size="10KB")
+    loaded, report = AutoModelForCausalLM.from_pretrained(
+        tmp_path, dtype=torch.bfloat16, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values())
+    assert {p.dtype for p in loaded.parameters()} == {torch.bfloat16}
+    assert loaded.model.layers[0].self_attn.config._attn_implementation == "eager"
+    decoder = transformers.AutoModel.from_pretrained(tmp_path)
+    assert torch.equal(*(m(**left_padded()).last_hidden_state for m in (decoder, model.model)))
+
+
+def test_copies_keep_the_record_and_a_teacher_with_the_same_config_gets_none(tmp_path):
+    teacher = build("llama")
+    model = replace_attention(AutoModelForCausalLM.from_config(teacher.config).eval(), flat, [1])
+    assert teacher.config.to_dict()["model_type"] == "llama"
+    assert model.config is model.model.config is model.model.layers[0].self_attn.config
+    pickle.loads(pickle.dumps(copy.deepcopy(model))).save_pretrained(tmp_path)
+    assert_same(AutoModelForCausalLM.from_pretrained(tmp_path), model)
+
+
+class Subclass(nn.DeltaNet):
+    pass
+
+
+def changed(index):
+    layer = flat(index)
+    layer.o_norm.eps = 0.1
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("make", "obstacle"),
+    [
+        (lambda index: nn.LinearAttention(16, 2, feature_map=torch.sigmoid), "feature_map is a"),
+        (lambda index: Subclass(16, 2), "Subclass is not one of"),
+        (changed, "changed after it was constructed"),
+    ],
+)
+def test_a_layer_that_cannot_be_rebuilt_saves_and_loads_by_the_recipe(tmp_path, make, obstacle):
+    model = replace_attention(build("llama"), make, [1])
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"block 1 .*{obstacle}.*load_model"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert_same(by_recipe(tmp_path, make, [1]), model)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda record: record.update(version=2), "has version 2"),
+        (lambda record: record.update(host="other"), "'other' model, which this transformers lacks"),
+        (lambda record: record["blocks"]["1"].update(conversion="other"), "converted by other"),
+        (lambda record: record["blocks"]["1"]["options"].update(added_levels=3), "missing or left over"),
+    ],
+)
+def test_a_record_that_does_not_fit_is_refused(tmp_path, change, message):
+    replace_attention(build("llama"), flat, [1]).save_pretrained(tmp_path)
+    edit_config(tmp_path, lambda config: change(config["chunked_attn"]))
+    with pytest.raises(ValueError, match=message):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
