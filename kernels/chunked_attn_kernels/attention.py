@@ -12,7 +12,7 @@ from .call import Call, Packing
 from .keeping import Keepable, kept_size, with_kept
 from .launch import Buffer, Schedule, scheduled
 from .plan import Problem, Route, arithmetic, make_plan
-from .routes import decay, delta_scan, delta_tree
+from .routes import decay, delta_scan, prepared
 from .rowwise.clear_outside import clear_outside
 from .rowwise.l2norm import finish_gradients, l2norm
 from .settings import Settings, current_settings
@@ -21,15 +21,16 @@ from .settings import Settings, current_settings
 class _Passes(NamedTuple):
     forward: Callable[[Call, Inputs, Outputs], None]
     backward: Callable[[Call, Inputs, Upstream, Gradients], None]
-    keepable: Keepable = lambda call: []
+    keepable: Keepable
 
 
 _PASSES = {
     Route.DECAY_SCAN: _Passes(decay.scan_forward, decay.scan_backward, decay.keepable),
     Route.DECAY_MIXED: _Passes(decay.scan_forward, decay.tree_backward, decay.keepable),
     Route.DECAY_TREE: _Passes(decay.tree_forward, decay.tree_backward, decay.keepable),
-    Route.DELTA_SCAN: _Passes(delta_scan.forward, delta_scan.backward),
-    Route.DELTA_TREE: _Passes(delta_tree.forward, delta_tree.backward),
+    Route.DELTA_SCAN: _Passes(delta_scan.forward, delta_scan.backward, delta_scan.keepable),
+    Route.PREPARED_SCAN: _Passes(prepared.scan_forward, prepared.scan_backward, prepared.keepable),
+    Route.PREPARED_TREE: _Passes(prepared.tree_forward, prepared.tree_backward, prepared.keepable),
 }
 
 
@@ -59,6 +60,7 @@ def _call(
         packed=packing.cu_seqlens is not None,
         offset=packing.lengths is not None,
         gated=x.g is not None,
+        channel=x.g is not None and len(x.g.shape) == 4,
         levels=x.level_scales is not None,
         delta=delta,
         causal=causal,
@@ -156,7 +158,16 @@ def forward(
 def _finishes_keys(call: Call) -> bool:
     """Whether the route leaves dq and dk whole: summed over their group, and back through the L2 norm."""
     one_head_block = call.problem.H == call.problem.G * call.tiling.HB
-    return one_head_block and (not call.problem.qk_l2norm or call.tiling.folded_norm)
+    return one_head_block and (not call.problem.qk_l2norm or call.tiling.finishes_norm)
+
+
+def _empty_parts(call: Call, x: Buffer | None, parts: int) -> Buffer | None:
+    """For the gradient of `x` [B,T,H,...], as that many partial sums for each head."""
+    if x is None:
+        return None
+    return call.per_token(
+        call.problem.H * parts, *x.shape[3:], dtype=x.dtype if parts == 1 else torch.float32
+    )
 
 
 def _empty_gradients(call: Call, x: Inputs) -> Gradients:
@@ -164,22 +175,20 @@ def _empty_gradients(call: Call, x: Inputs) -> Gradients:
     head_blocks = problem.H // tiling.HB
     partial_dtype = call.operand_dtype if head_blocks == problem.G else torch.float32
     key_dtype = x.q.dtype if _finishes_keys(call) else partial_dtype
-    dlevel_scales = None
-    if x.level_scales is not None:
-        dtype = x.level_scales.dtype if tiling.NK == 1 else torch.float32
-        dlevel_scales = call.per_token(problem.H * tiling.NK, problem.L, dtype=dtype)
     return Gradients(
         q=call.per_token(head_blocks, problem.K, dtype=key_dtype),
         k=call.per_token(head_blocks, problem.K, dtype=key_dtype),
         v=call.per_token(problem.H, problem.V, dtype=x.v.dtype),
-        level_scales=dlevel_scales,
-        g=None if x.g is None else call.per_token(problem.H, dtype=x.g.dtype),
-        beta=None if x.beta is None else call.per_token(problem.H, dtype=x.beta.dtype),
+        level_scales=_empty_parts(call, x.level_scales, tiling.SCALE_PARTS),
+        g=_empty_parts(call, x.g, 1),
+        beta=_empty_parts(call, x.beta, tiling.BETA_PARTS),
         initial=call.state() if problem.initial else None,
     )
 
 
-def _sum_key_blocks(call: Call, parts: Buffer, like: Buffer) -> Buffer:
+def _summed(call: Call, parts: Buffer | None, like: Buffer | None) -> Buffer | None:
+    if parts is None or like is None or parts.shape == like.shape:
+        return parts
     heads, dtype = call.problem.H, like.dtype
 
     def total(tensor: Tensor) -> Tensor:
@@ -234,6 +243,7 @@ def backward(
         dq, dk = finish_gradients(call, partial_dq=out.q, partial_dk=out.k, q=x.q, k=x.k)
         out = out._replace(q=dq, k=dk)
     clear_outside(call, out.q, out.k, out.v, out.level_scales, out.g, out.beta)
-    if out.level_scales is not None and level_scales is not None and call.tiling.NK > 1:
-        out = out._replace(level_scales=_sum_key_blocks(call, out.level_scales, like=level_scales))
+    out = out._replace(
+        level_scales=_summed(call, out.level_scales, level_scales), beta=_summed(call, out.beta, beta)
+    )
     return out._replace(initial=None) if initial_state is None else out

@@ -7,7 +7,7 @@ from .launch import Buffer
 # [chunk boundaries, H, K, VP]: the Fenwick node that ends at each boundary inside a segment.
 Nodes = NewType("Nodes", Buffer)
 
-# [tiles, links, H, K, VP]: with the delta rule, each link of a tile as it stands when the tile begins. Their
+# [tiles, links, H, K, VP]: where transitions are matrices, each link as it stands when a tile begins. Their
 # gradients are those after the tile.
 TileStates = NewType("TileStates", Buffer)
 
@@ -19,11 +19,29 @@ class Buckets(NamedTuple):
     ends: Any  # [N, L, H] or None: the initial state, or the final state's gradient
 
 
-class Prepared(NamedTuple):
-    """What an earlier launch worked out for each tile and head, with the decay in it."""
+class Transitions(NamedTuple):
+    """What each segment does to a state. Kernels take this tuple too."""
 
-    queries: Buffer  # [B,T,H,K]: moved to the tile's start
-    scores: Buffer  # [tiles, H, TILE, TILE]
+    diagonal: Any  # [segments, H, K] in fp32
+    rest: Any  # [segments, H, K, K], or None where nothing is erased
+
+
+class Solved(NamedTuple):
+    """What the delta rule needs beside the keys, as [tiles, H, ...]. Kernels take this tuple too."""
+
+    factors: Any  # [rows, TILE]: delta/solved.py names them
+    inverse: Any  # [TILE, TILE]: U
+    decay: Any  # [1]: exp(G_last), or None without a gate
+
+
+class Prepared(NamedTuple):
+    """A tile as matrices, with its gate, beta and norms in them. Kernels take this tuple too."""
+
+    scores: Any  # [tiles, H, TILE, TILE]: causal, and without `scale`
+    queries: Any  # [B,T,H,K]: moved to the tile's start
+    writes: Any  # [B,T,H,K]
+    erases: Any  # [B,T,H,K], or None without beta
+    decay: Any  # [tiles, H, DECAYS] in fp32: exp(G_last), or None without a gate
 
 
 class Inputs(NamedTuple):
@@ -55,7 +73,7 @@ class Gradients(NamedTuple):
     q: Buffer  # [B,T,head blocks,K], and likewise k
     k: Buffer
     v: Buffer
-    level_scales: Buffer | None  # [B,T,H * NK,L]: a partial sum for each block of K
+    level_scales: Buffer | None  # [B,T,H * SCALE_PARTS,L]: partial sums
     g: Buffer | None
-    beta: Buffer | None
+    beta: Buffer | None  # [B,T,H * BETA_PARTS]
     initial: Buffer | None

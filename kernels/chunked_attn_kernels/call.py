@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from .buffers import Buckets, Nodes, TileStates
+from .buffers import Buckets, Nodes
 from .launch import Buffer, Schedule, cdiv, constant
 from .plan import TILE, Plan, Problem, Tiling
 from .settings import Tuning
@@ -147,13 +147,6 @@ class Call:
     def nodes(self) -> Nodes | None:
         """None without causality, where a tile's one link is its sequence's final state."""
         return Nodes(self.matrices(self.boundaries(self.tiling.CHUNK))) if self.problem.causal else None
-
-    def tile_states(self) -> TileStates:
-        links = 1
-        if self.problem.levels:  # `tile_state_at` has the layout.
-            DEPTH = self.tiling.DEPTH
-            links = DEPTH + self.problem.L if self.problem.initial else (DEPTH + self.U) // 2 + 1
-        return TileStates(self.matrices(self.tiles, links))
 
     def launch(self, kernel: Any, programs: int, tuning: Tuning | None = None, /, **arguments: Any) -> None:
         shared = {"packing": self.packing, "T": self.T, "N": self.N, "U": self.U, "spec": self.plan.spec}

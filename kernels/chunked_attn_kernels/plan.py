@@ -28,6 +28,7 @@ class Problem(NamedTuple):
     packed: bool
     offset: bool  # Sequences may start at a position other than 0.
     gated: bool
+    channel: bool  # The gate has a number for each row of the state.
     levels: bool
     delta: bool
     causal: bool
@@ -47,7 +48,8 @@ class Route(enum.Enum):
     DECAY_MIXED = "decay_mixed"
     DECAY_TREE = "decay_tree"
     DELTA_SCAN = "delta_scan"
-    DELTA_TREE = "delta_tree"
+    PREPARED_SCAN = "prepared_scan"
+    PREPARED_TREE = "prepared_tree"
 
 
 class Tiling(NamedTuple):
@@ -68,14 +70,17 @@ class Tiling(NamedTuple):
     NK: int
     NV: int
     NS: int
-    SV: int  # With the delta rule: the columns of a state that one program sweeps, and how many programs.
+    SV: int  # The columns of a state that one program of a sweep takes, and how many such programs.
     SWEEPS: int
     HB: int  # Heads in a head block.
     DG_PARTS: int  # Programs that leave a part of dg for one tile and head.
     SUMS: int  # Numbers that gate/sums.py stores for one tile and head.
-    FACTORS: int  # Rows of `Solved.factors` in delta/transition.py.
-    prepared: bool  # A tile's scores and queries come from an earlier launch, with the decay in them.
-    folded_norm: bool  # q and k come without their L2 norm, which is part of `Solved.factors`.
+    DECAYS: int  # Numbers in a tile's decay.
+    SCALE_PARTS: int  # Partial sums that a route leaves of each level scale's gradient, and of each dbeta.
+    BETA_PARTS: int
+    prepared: bool  # A first launch turns each tile into `Prepared` matrices.
+    folded_norm: bool  # The route takes q and k without their L2 norm.
+    finishes_norm: bool  # One of its programs has whole rows of dq and dk, and takes them back through it.
 
 
 # What every kernel takes as `spec`. It is one flat tuple, because Triton 3.6 mishandles nested ones.
@@ -102,7 +107,11 @@ class Plan(NamedTuple):
 
     def usual_tuning(self) -> Tuning:
         """Triton has miscompiled the delta rule's pipelined backward loops on Hopper, so it gets 1 stage."""
-        return self.tuning() if self.problem.delta else self.tuning(stages=3, tight_stages=2)
+        return (
+            self.tuning()
+            if self.problem.delta or self.tiling.prepared
+            else self.tuning(stages=3, tight_stages=2)
+        )
 
 
 def arithmetic(dtype: torch.dtype, K: int, *, delta: bool, cancels: bool, tf32: bool) -> tuple[bool, str]:
@@ -119,52 +128,60 @@ def arithmetic(dtype: torch.dtype, K: int, *, delta: bool, cancels: bool, tf32: 
 def _route(problem: Problem, settings: Settings) -> Route:
     width = settings.max_scan_width // (2 if problem.fp32_operands else 1)
     state_fits = problem.causal and not problem.levels and width >= problem.K
+    if problem.channel or (problem.delta and not state_fits):
+        return Route.PREPARED_TREE if problem.levels else Route.PREPARED_SCAN
     if problem.delta:
-        return Route.DELTA_SCAN if state_fits else Route.DELTA_TREE
+        return Route.DELTA_SCAN
     if not state_fits:
         return Route.DECAY_TREE
     transposed_state_fits = width >= problem.V + problem.normalize
     return Route.DECAY_SCAN if transposed_state_fits and problem.H == problem.G else Route.DECAY_MIXED
 
 
+def _block_width(size: int, fp32: bool) -> int:
+    """At least 64, and never ragged past a 128-wide block: Triton has miscompiled both."""
+    return 128 if (size % 128 == 0 or 64 < size < 128) and not fp32 else 64
+
+
 def _tiling(problem: Problem, route: Route, chunk_size: int, settings: Settings) -> Tiling:
     K, V, fp32 = problem.K, problem.V, problem.fp32_operands
     VS = V + problem.normalize
     segment = chunk_size * settings.segment_chunks
-    # Tiles are at least 64 wide, and K is never ragged past a 128-wide one: Triton has miscompiled both.
-    BK = 128 if (K % 128 == 0 or 64 < K < 128) and not fp32 else 64
-    BV = 64
+    BK = _block_width(K, fp32)
+    prepared = route in (Route.PREPARED_SCAN, Route.PREPARED_TREE)
+    sweeps = prepared or route is Route.DELTA_SCAN
+    BV = _block_width(VS, fp32) if sweeps else 64
     SV = 64 if not fp32 or K <= 64 else 32 if K <= 128 else 16
-    folded_norm = problem.qk_l2norm and route is Route.DELTA_SCAN
-    dg_parts = {
-        Route.DECAY_SCAN: cdiv(K, TILE),
-        Route.DELTA_SCAN: 2,
-        Route.DELTA_TREE: cdiv(K, TILE) + 1,
-    }.get(route, cdiv(K, BK))
+    NK = cdiv(K, BK)
+    HB = max(size for size in range(1, settings.max_head_block + 1) if problem.H // problem.G % size == 0)
+    folded_norm = problem.qk_l2norm and sweeps
     return Tiling(
         VS=VS,
         VP=cdiv(VS, 16) * 16,
         KP=max(64, power_of_2(K)),
         VW=max(64, power_of_2(VS)),
         LP=power_of_2(problem.L),
-        CHUNK=TILE if problem.delta else chunk_size,
+        CHUNK=TILE if sweeps else chunk_size,
         SEGMENT=segment,
         TILES=segment // TILE,
         DEPTH=(segment // TILE).bit_length() - 1,
         UPPER=min(segment.bit_length(), problem.L - 1),
         BK=BK,
         BV=BV,
-        NK=cdiv(K, BK),
+        NK=NK,
         NV=cdiv(V, BV),
         NS=cdiv(VS, BV),
         SV=SV,
-        SWEEPS=cdiv(V, SV),
-        HB=max(size for size in range(1, settings.max_head_block + 1) if problem.H // problem.G % size == 0),
-        DG_PARTS=dg_parts,
+        SWEEPS=cdiv(VS, SV),
+        HB=HB,
+        DG_PARTS=2 * NK if sweeps else cdiv(K, TILE) if route is Route.DECAY_SCAN else NK,
         SUMS=4 + TILE * (2 if fp32 else 1),
-        FACTORS=6 if folded_norm else 3,
-        prepared=route is Route.DELTA_TREE,
+        DECAYS=K if problem.channel else 1,
+        SCALE_PARTS=1 if prepared else NK,
+        BETA_PARTS=1 if problem.channel else NK,
+        prepared=prepared,
         folded_norm=folded_norm,
+        finishes_norm=folded_norm and NK == 1 and problem.H == problem.G * HB,
     )
 
 

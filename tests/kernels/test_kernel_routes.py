@@ -1,5 +1,7 @@
 """Which route a call takes, the routes that other tests' shapes do not choose, and the triangular inverse."""
 
+import collections
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,7 +13,7 @@ import triton.language as tl  # noqa: E402
 
 from chunked_attn_kernels import intercepted, override  # noqa: E402
 from chunked_attn_kernels.delta.solve import invert  # noqa: E402
-from chunked_attn_kernels.launch import launch_through_triton  # noqa: E402
+from chunked_attn_kernels.launch import compile_time, launch_through_triton  # noqa: E402
 
 # Each route's launches with a gate and both states, forward and then backward.
 ROUTES = {
@@ -28,14 +30,19 @@ ROUTES = {
         "build_nodes link_gradients carry_gradient query_key_gradient query_key_gradient gate_gradient",
     ),
     "delta_scan": (
-        "gate_sums solve segment_summaries final_summaries carry scan",
-        "gate_sums solve segment_summaries carry sweep sweep_gradient carry_gradient sweep_gradient "
-        "flat_gradient gate_gradient",
+        "gate_sums solve segment_summaries final_summaries carry delta_scan",
+        "sweep sweep_gradient carry_gradient sweep_gradient flat_gradient gate_gradient",
     ),
-    "delta_tree": (
-        "gate_sums solve segment_summaries final_summaries carry sweep read",
-        "gate_sums solve segment_summaries carry sweep sweep_gradient carry_gradient sweep_gradient "
-        "query_key_gradient transition_gradient solve_gradient key_gradient read gate_gradient",
+    "prepared_scan": (
+        "gate_sums solve segment_summaries final_summaries carry prepared_scan",
+        "gate_sums solve sweep sweep_gradient carry_gradient sweep_gradient "
+        "link_gradient write_gradient solve_gradient key_gradient gate_gradient",
+    ),
+    "prepared_tree": (
+        "gate_sums solve segment_summaries final_summaries carry sweep_nodes prepared_read",
+        "gate_sums solve prefixes link_gradients carry_gradient moved_gradient "
+        "prefix_gradient sweep_nodes node_gradients link_gradient write_gradient solve_gradient key_gradient "
+        "gate_gradient",
     ),
 }
 
@@ -60,8 +67,9 @@ def checked(call, settings=None, **options):
         ("decay_scan", "gated", {}),
         ("decay_mixed", "gated", {"H": 2}),
         ("decay_tree", "log_gated", {}),
-        ("delta_scan", "gated_delta", {}),
-        ("delta_tree", "log_gated_delta", {}),
+        ("delta_scan", "gated_delta", {"K": 64, "V": 64}),
+        ("prepared_scan", "gated_delta", {"K": 65}),
+        ("prepared_tree", "log_gated_delta", {}),
     ],
 )
 def test_each_route_makes_its_launches_and_no_others(route, variant, sizes, device):
@@ -77,7 +85,7 @@ def test_flat_state_too_large_to_scan(variant, options, device):
     """Large heads read nodes, as the log-linear operator does."""
     call = make_call(variant, device, packed=[530, 0, 70], seen=0, **({"chunk_size": 64} | options))
     routes, _ = checked(call, {"max_scan_width": 0}, segment=4)
-    assert routes == {"delta_tree" if "beta" in call else "decay_tree"}
+    assert routes == {"prepared_scan" if "beta" in call else "decay_tree"}
 
 
 @pytest.mark.parametrize(
@@ -129,10 +137,13 @@ def test_l2_norm_folded_into_the_delta_rule(variant, dtype, options, device):
     assert routes == {"delta_scan"} and "l2norm" not in names
 
 
+Arithmetic = collections.namedtuple("Arithmetic", "fp32_operands precision")
+
+
 @triton.jit
-def invert_kernel(lower, out):
+def invert_kernel(lower, out, spec: tl.constexpr):
     offsets = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
-    tl.store(out + offsets, invert(tl.load(lower + offsets), "ieee"))
+    tl.store(out + offsets, invert(tl.load(lower + offsets), spec))
 
 
 @pytest.mark.parametrize("beta", [0.0, 1.0, 2.0, "mixed"])
@@ -145,5 +156,7 @@ def test_triangular_inverse_on_hard_keys(spread, beta, device):
         beta = torch.randint(3, (64, 1), generator=generator)
     lower = beta * keys @ keys.T
     got = torch.empty(64, 64, device=device)
-    invert_kernel[(1,)](lower.to(device), got, num_warps=8, enable_fp_fusion=True)
+    invert_kernel[(1,)](
+        lower.to(device), got, compile_time(Arithmetic(True, "ieee")), num_warps=8, enable_fp_fusion=True
+    )
     assert_close(got, torch.linalg.inv(torch.eye(64) + lower.double().tril(-1)), 1e-4)

@@ -1,7 +1,11 @@
-"""The kernels that only the delta rule needs.
+"""The delta rule with one gate for each head, or none.
 
-A tile's transition is now a K x K matrix, P = exp(G_last) I - K_dᵀ R K_g, with R = inverse * diag(beta),
-K_g = k exp(G) and K_d = k exp(G_last - G). So a link cannot reach a tile by a scalar decay: it is swept
-through the segment, and each tile gets its own copy in `TileStates`. The linear-attention kernels do
-the rest.
+In a tile, with S the state before it and γ and τ the decays from its start and to its end:
+
+    errors      e = v - γ k S
+    residuals   r = U e            U = (I + M diag(β))⁻¹, with M the strictly lower part of k kᵀ * D
+    S <- exp(G_last) S + (τ β k)ᵀ r
+
+A residual is what is still missing from a value after the tile's earlier writes. The rest is the plain
+operator, with β r for its values.
 """

@@ -1,51 +1,67 @@
-"""The triangular solve of each tile: its inverse, its scores and its queries moved to the tile's start."""
+"""The triangular solve of each tile, and from it, for the prepared route, the tile's four matrices."""
 
 import triton
 import triton.language as tl
 
 from .. import plan
-from ..buffers import Inputs
+from ..buffers import Inputs, Prepared, Solved
 from ..call import Call, Packing, Rows, kernel, rows
 from ..launch import Buffer
+from ..prepared.tiles import empty_prepared, store_prepared
 from ..shared.positions import LOG_TILE, TILE, Sequence, locate, split
 from ..shared.tiles import (
+    EPSILON,
     as_operand,
     dot,
     group_of,
-    inverse_norm,
     key_products,
     load_keys,
     load_scalars,
     store_square,
-    store_tile,
+    tile_at,
 )
-from ..shared.weights import decay_from_start, decay_to_end, decayed, within_level
-from .transition import (
+from ..shared.weights import decay_from_start, decay_to_end, decayed, tile_decay, within_level
+from .solved import (
     BETA,
-    KEY_FROM_START,
-    KEY_TO_END,
+    FACTOR_ROWS,
+    KEY_READ,
+    KEY_SCORE,
     KEY_UNIT,
-    QUERY_FROM_START,
+    KEY_WRITE,
+    QUERY_READ,
     QUERY_UNIT,
-    Solved,
     factor_at,
 )
 
 
 @triton.jit
-def invert(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """(I + the strictly lower part of `lower`)⁻¹, by doubling the size of the inverted diagonal blocks.
+def _invert_by_doubling(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """(I - lower)⁻¹ in the type of `lower`, by doubling the size of the inverted diagonal blocks.
 
     Every intermediate is a block of the result. The powers of a series would be huge for repeated keys.
     """
+    inverse = tl.where(within_level(0), 1.0, tl.where(within_level(1), lower, 0.0)).to(lower.dtype)
     index = tl.arange(0, TILE)
-    lower = tl.where(index[:, None] > index[None, :], lower, 0.0)
-    inverse = tl.where(within_level(0), 1.0, tl.where(within_level(1), -lower, 0.0))
     for level in range(1, LOG_TILE):
-        corners = tl.where((index[:, None] ^ index[None, :]) >> level == 1, -lower, 0.0)
-        inverse = tl.dot(
-            tl.dot(inverse, corners, input_precision=PRECISION), inverse, inverse, input_precision=PRECISION
-        )
+        # Every block of `lower` between the inverses of its row and its column. Only the corners are used.
+        blocks = tl.dot(inverse, lower, input_precision=PRECISION).to(lower.dtype)
+        blocks = tl.dot(blocks, inverse, input_precision=PRECISION).to(lower.dtype)
+        inverse = tl.where((index[:, None] ^ index[None, :]) >> level == 1, blocks, inverse)
+    return inverse.to(tl.float32)
+
+
+@triton.jit
+def invert(lower: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """(I + the strictly lower part of `lower`)⁻¹."""
+    index = tl.arange(0, TILE)
+    lower = tl.where(index[:, None] > index[None, :], -lower, 0.0)
+    if spec.fp32_operands:
+        inverse = _invert_by_doubling(lower, spec.precision)
+    else:
+        # fp16 has the digits of tf32 at twice its rate, and no entry is over 2 while the rule is stable.
+        inverse = _invert_by_doubling(lower.to(tl.float16), spec.precision)
+        if tl.sum(inverse) * 0.0 != 0.0:  # It overflowed: the keys are long, or the gate grows.
+            inverse = _invert_by_doubling(lower.to(tl.bfloat16), spec.precision)
     return inverse
 
 
@@ -53,8 +69,15 @@ def invert(lower: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
 def _inverse_norms(
     x: Rows, seq: Sequence, group: tl.tensor, start: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
-    """[TILE], with a folded norm, where one block has whole rows."""
-    return tl.reshape(inverse_norm(load_keys(x, seq, group, start, 0, spec).to(tl.float32), 1), (TILE,))
+    """[TILE], or ones without `qk_l2norm`."""
+    if spec.qk_l2norm:
+        squares = tl.zeros((TILE,), tl.float32)
+        for block in range(spec.NK):
+            tile = load_keys(x, seq, group, start, block, spec).to(tl.float32)
+            squares += tl.sum(tile * tile, 1)
+        return tl.rsqrt(squares + EPSILON)
+    else:
+        return tl.full((TILE,), 1.0, tl.float32)
 
 
 @kernel
@@ -64,8 +87,7 @@ def solve_kernel(
     beta_rows: Rows,
     sums: tl.tensor,
     solved: Solved,
-    tile_scores: tl.tensor,
-    queries: Rows,
+    prepared: Prepared,
     packing: Packing,
     T: tl.tensor,
     N: tl.tensor,
@@ -78,59 +100,74 @@ def solve_kernel(
         return
     group = group_of(h, spec)
     beta = load_scalars(beta_rows, seq, h, start, 0)
+    query_unit = _inverse_norms(q, seq, group, start, spec)
+    key_unit = _inverse_norms(k, seq, group, start, spec)
     from_start = decay_from_start(sums, seq, h, start, None, spec)
-    to_end = decay_to_end(sums, seq, h, start, None, spec)
+    key_score = beta * key_unit
+    key_write = key_score * decay_to_end(sums, seq, h, start, None, spec)
+    key_read, query_read = from_start * key_unit, from_start * query_unit
+
     overlaps = key_products(k, group, start, k, group, start, seq, spec)
-    key_unit = tl.full((TILE,), 1.0, tl.float32)
-    if spec.folded_norm:
-        query_unit = _inverse_norms(q, seq, group, start, spec)
-        key_unit = _inverse_norms(k, seq, group, start, spec)
-        overlaps *= key_unit[:, None] * key_unit[None, :]
-        tl.store(factor_at(solved, seq, h, start, QUERY_FROM_START, spec), from_start * query_unit)
-        tl.store(factor_at(solved, seq, h, start, QUERY_UNIT, spec), query_unit)
+    overlaps = decayed(overlaps * key_unit[:, None] * key_score[None, :], sums, seq, h, start, spec, False)
+    if solved.factors is not None:
+        tl.store(factor_at(solved, seq, h, start, BETA, spec), beta)
+        tl.store(factor_at(solved, seq, h, start, KEY_SCORE, spec), key_score)
+        tl.store(factor_at(solved, seq, h, start, KEY_WRITE, spec), key_write)
+        tl.store(factor_at(solved, seq, h, start, KEY_READ, spec), key_read)
+        tl.store(factor_at(solved, seq, h, start, QUERY_READ, spec), query_read)
         tl.store(factor_at(solved, seq, h, start, KEY_UNIT, spec), key_unit)
-    if spec.gated or spec.folded_norm:
-        tl.store(factor_at(solved, seq, h, start, KEY_FROM_START, spec), from_start * key_unit)
-        tl.store(factor_at(solved, seq, h, start, KEY_TO_END, spec), to_end * key_unit)
+        tl.store(factor_at(solved, seq, h, start, QUERY_UNIT, spec), query_unit)
+    if spec.gated:
+        tl.store(tile_at(solved.decay, seq, h, start, 1, spec), tile_decay(sums, seq, h, start, spec))
+    inverse = invert(overlaps, spec)
+    if solved.inverse is not None:
+        store_square(solved.inverse, seq, h, start, inverse, spec)
 
-    overlaps = decayed(overlaps, sums, seq, h, start, spec, False)
-    inverse = invert(overlaps * beta[:, None], spec.precision)
-    if spec.folded_norm and tile_scores is None:
-        # The forward scan has no shared memory for beta beside the norms, if two are to fit on an H100's SM.
-        inverse *= beta[None, :]
-        beta = tl.full((TILE,), 1.0, tl.float32)
-    tl.store(factor_at(solved, seq, h, start, BETA, spec), beta)
-    store_square(solved.inverse, seq, h, start, inverse, spec)
-
-    if tile_scores is not None:
+    if prepared is not None:
         scores = key_products(q, group, start, k, group, start, seq, spec)
-        if spec.folded_norm:
-            scores *= query_unit[:, None] * key_unit[None, :]
-        scores = decayed(scores, sums, seq, h, start, spec, False)
-        if spec.prepared:
-            scores = tl.dot(scores, inverse, input_precision=spec.precision) * beta[None, :]
-            removed = as_operand(scores * -from_start[None, :], spec)
-            for block in range(spec.NK):
-                moved = load_keys(q, seq, group, start, block, spec) * from_start[:, None]
-                moved = dot(removed, load_keys(k, seq, group, start, block, spec), moved, spec)
-                store_tile(queries, seq, h, start, block * spec.BK, moved, spec.K)
-        store_square(tile_scores, seq, h, start, scores, spec)
+        scores = decayed(scores * query_unit[:, None] * key_score[None, :], sums, seq, h, start, spec, False)
+        scores = dot(scores, inverse, None, spec)
+        store_square(prepared.scores, seq, h, start, scores, spec)
+        removed = as_operand(scores * -key_read[None, :], spec)
+        writing = as_operand(inverse * key_write[:, None], spec)
+        for block in range(spec.NK):
+            column = block * spec.BK
+            keys = load_keys(k, seq, group, start, block, spec)
+            queries = load_keys(q, seq, group, start, block, spec) * query_read[:, None]
+            store_prepared(prepared.queries, seq, h, start, column, dot(removed, keys, queries, spec), spec)
+            store_prepared(prepared.erases, seq, h, start, column, keys * key_read[:, None], spec)
+            writes = as_operand(dot(tl.trans(keys), writing, None, spec), spec)  # [BK, TILE]
+            store_prepared(prepared.writes, seq, h, start, column, tl.trans(writes), spec)
 
 
-def solve(
-    call: Call, x: Inputs, *, sums: Buffer | None, scores: Buffer | None = None, queries: Buffer | None = None
-) -> Solved:
-    """Fills `scores` with A₀ = q kᵀ * D or, if it fills the prepared `queries` too, with A = A₀ R."""
-    solved = Solved(factors=call.per_tile(call.tiling.FACTORS, plan.TILE), inverse=call.squares())
+def _launch(call: Call, x: Inputs, sums: Buffer | None, solved: Solved, prepared: Prepared | None) -> None:
     call.launch(
         solve_kernel,
         call.tiles * call.problem.H,
-        q=rows(x.q) if scores is not None or call.tiling.folded_norm else None,
+        q=rows(x.q),
         k=rows(x.k),
         beta_rows=rows(x.beta),
         sums=sums,
         solved=solved,
-        tile_scores=scores,
-        queries=rows(queries),
+        prepared=prepared,
     )
+
+
+def empty_solved(call: Call) -> Solved:
+    decay = call.per_tile(1) if call.problem.gated else None
+    return Solved(factors=call.per_tile(FACTOR_ROWS, plan.TILE), inverse=call.squares(), decay=decay)
+
+
+def solve(call: Call, x: Inputs, *, sums: Buffer | None, out: Solved | None = None) -> Solved:
+    solved = out or empty_solved(call)
+    _launch(call, x, sums, solved, prepared=None)
     return solved
+
+
+def prepare(call: Call, x: Inputs, *, sums: Buffer | None, for_backward: bool) -> tuple[Prepared, Solved]:
+    """The second result has its factors and its inverse only `for_backward`."""
+    prepared = empty_prepared(call)
+    solved = empty_solved(call) if for_backward else Solved(factors=None, inverse=None, decay=None)
+    solved = solved._replace(decay=prepared.decay)
+    _launch(call, x, sums, solved, prepared)
+    return prepared, solved

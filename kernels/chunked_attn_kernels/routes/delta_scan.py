@@ -1,43 +1,45 @@
-"""The delta rule on a flat state that fits in registers."""
+"""The delta rule with a scalar gate, on a flat state that fits in registers."""
 
 from ..buffers import Gradients, Inputs, Outputs, Upstream
 from ..call import Call
 from ..delta.flat_gradient import flat_gradient
-from ..delta.solve import solve
-from ..delta.summaries import final_summaries, segment_summaries
-from ..delta.sweep import sweep
-from ..delta.sweep_gradient import bucket_gradients, state_gradients
+from ..delta.scan import delta_scan
+from ..delta.solve import empty_solved, solve
 from ..gate.gradient import empty_dg_parts, gate_gradient
-from ..gate.sums import gate_sums
-from ..scan.scan import scan_output
-from ..states.carry import carry, carry_gradient
+from ..gate.sums import empty_sums, gate_sums
+from ..keeping import Group
+from ..states.carry import carry_gradient
+from ..sweeps.flat import bucket_gradients, state_gradients, sweep
+from .carried import carried, carried_again, empty_carried
+
+
+def keepable(call: Call) -> list[Group]:
+    return [empty_carried(call), {"sums": empty_sums(call)}, {"solved": empty_solved(call)}]
 
 
 def forward(call: Call, x: Inputs, out: Outputs) -> None:
-    sums = gate_sums(call, x.g)
-    solved = solve(call, x, sums=sums)
-    totals, transitions = segment_summaries(call, x, solved=solved, sums=sums)
-    final_summaries(call, x, solved=solved, sums=sums, final=out.final)
-    buckets = carry(call, initial=x.initial, totals=totals, transitions=transitions, final=out.final)
-    scan_output(call, x, sums=sums, solved=solved, buckets=buckets, out=out)
+    sums = gate_sums(call, x.g, out=call.kept.get("sums"))
+    solved = solve(call, x, sums=sums, out=call.kept.get("solved"))
+    buckets, _ = carried(call, x, solved, final=out.final)
+    delta_scan(call, x, sums=sums, solved=solved, buckets=buckets, o=out.o)
 
 
 def backward(call: Call, x: Inputs, upstream: Upstream, out: Gradients) -> None:
-    do, scores = upstream.do, call.squares()
-    sums = gate_sums(call, x.g)
-    solved = solve(call, x, sums=sums, scores=scores)
-    totals, transitions = segment_summaries(call, x, solved=solved, sums=sums)
-    buckets = carry(call, initial=x.initial, totals=totals, transitions=transitions, final=None)
-    updates, derrors = (call.per_token(call.problem.H, call.problem.V) for _ in range(2))
-    states = sweep(call, x, solved=solved, sums=sums, buckets=buckets, updates=updates)
+    do, dg_parts = upstream.do, empty_dg_parts(call)
+    residuals = call.per_token(call.problem.H, call.problem.V)
+    derrors = out.v if out.v.dtype == call.operand_dtype else call.per_token(call.problem.H, call.problem.V)
 
-    tiles = {"queries": x.q, "scores": scores, "solved": solved, "sums": sums}
-    dbuckets = bucket_gradients(call, x, **tiles, do=do, dinitial=out.initial)
+    sums = call.kept.get("sums") or gate_sums(call, x.g)
+    solved = call.kept.get("solved") or solve(call, x, sums=sums)
+    buckets, transitions = carried_again(call, x, solved)
+    states = sweep(call, x, tiles=solved, buckets=buckets, residuals=residuals)
+    dbuckets = bucket_gradients(call, x, tiles=solved, sums=sums, do=do, dinitial=out.initial)
     carry_gradient(
         call, dfinal=upstream.dfinal, transitions=transitions, dbuckets=dbuckets, dinitial=out.initial
     )
-    dstates, _ = state_gradients(call, x, **tiles, do=do, dbuckets=dbuckets, derrors=derrors)
-    dg_parts = empty_dg_parts(call)
+    dstates = state_gradients(
+        call, x, tiles=solved, sums=sums, do=do, dbuckets=dbuckets, dv=out.v, derrors=derrors
+    )
     flat_gradient(
         call,
         x,
@@ -46,7 +48,7 @@ def backward(call: Call, x: Inputs, upstream: Upstream, out: Gradients) -> None:
         sums=sums,
         states=states,
         dstates=dstates,
-        updates=updates,
+        residuals=residuals,
         derrors=derrors,
         out=out,
         dg_parts=dg_parts,

@@ -14,7 +14,6 @@ import triton.language as tl
 from .. import plan
 from ..buffers import Buckets, Inputs, Outputs
 from ..call import Call, Packing, Rows, kernel, rows
-from ..delta.transition import Solved, folded_norms, tile_factors
 from ..gate.gradient import inner_pairs, store_dg_parts
 from ..launch import Buffer, cdiv
 from ..shared.links import bucket_at
@@ -27,7 +26,6 @@ from ..shared.tiles import (
     group_of,
     load_do,
     load_keys,
-    load_square,
     load_tile,
     load_values,
     store_tile,
@@ -46,7 +44,6 @@ def scan_kernel(
     out: Rows,
     denominator: Rows,
     sums: tl.tensor,
-    solved: Solved,
     buckets: Buckets,
     states: tl.tensor,
     dg_parts: tl.tensor,
@@ -102,13 +99,6 @@ def scan_kernel(
         scores = as_operand(scores, spec)
 
         rounded = as_operand(state, spec)
-        if spec.delta:  # Then it is the plain operator on the updates R (v - K_g S).
-            query_unit, key_unit = folded_norms(solved, seq, h, start, spec)
-            errors = tile - dot(right, rounded, None, spec) * (from_start * key_unit)[:, None]
-            if not spec.folded_norm:  # Otherwise beta is in the inverse: see `Solved`.
-                errors *= tile_factors(solved, seq, h, start, spec)[0][:, None]
-            tile = dot(load_square(solved.inverse, seq, h, start, spec, False), errors, None, spec)
-            tile *= key_unit[:, None]  # A key's norm goes with what it writes, and a query's with its output.
         acc = dot(left, rounded, None, spec) * reading[:, None]
 
         if dg_parts is not None:
@@ -126,8 +116,6 @@ def scan_kernel(
                 store_dg_parts(dg_parts, seq, h, start, block, by_token, None, None, spec)
 
         acc, row_sums = mix(scores, tile, acc, tl.zeros((TILE,), tl.float32), spec)
-        if spec.delta:
-            acc *= query_unit[:, None]
         if denominator is not None:
             row_sums += reading * tl.sum(left * key_sum[None, :], 1)
             acc = divide(acc, row_sums, denominator, seq, h, start, column)
@@ -152,7 +140,6 @@ def _launch(
     reverse: bool,
     own: Buffer | None = None,
     denominator: Buffer | None = None,
-    solved: Solved | None = None,
     states: Buffer | None = None,
     dg_parts: Buffer | None = None,
 ) -> None:
@@ -167,7 +154,6 @@ def _launch(
         out=rows(out),
         denominator=rows(denominator),
         sums=sums,
-        solved=solved,
         buckets=buckets,
         states=states,
         dg_parts=dg_parts,
@@ -184,7 +170,6 @@ def scan_output(
     sums: Buffer | None,
     buckets: Buckets,
     out: Outputs,
-    solved: Solved | None = None,
 ) -> None:
     _launch(
         call,
@@ -194,7 +179,6 @@ def scan_output(
         out=out.o,
         denominator=out.denominator,
         sums=sums,
-        solved=solved,
         buckets=buckets,
         keys=False,
         reverse=False,

@@ -18,7 +18,6 @@ from .positions import (
     boundary_index,
     level_at,
     level_between,
-    tile_index,
 )
 from .tiles import matrix_at, store_block
 from .weights import decay_from_start, decay_to_end
@@ -53,6 +52,12 @@ def buckets_in_use(position: tl.tensor, L: tl.constexpr) -> tl.tensor:
     """A mask of the buckets that hold the tokens before `position`, as it sees them."""
     bits = position.to(tl.int64) << 1
     return (bits & bits_below(L - 1)) | ((bits >> (L - 1) != 0).to(tl.int64) << (L - 1))
+
+
+@triton.jit
+def inherits(seq: Sequence, lo: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """Whether anything comes before the segment whose first token is at `lo`."""
+    return (lo > seq.first) | spec.initial
 
 
 @triton.jit
@@ -114,35 +119,14 @@ def node_at(
 
 
 @triton.jit
-def tile_state_at(
-    tile_states: tl.tensor,
-    seq: Sequence,
-    h: tl.tensor,
-    start: tl.tensor,
-    link: tl.tensor,
-    U: tl.tensor,
-    spec: tl.constexpr,
-) -> tl.tensor:
-    """With the delta rule, a tile's own copy of a link."""
-    index = tile_index(seq, start)
-    if spec.levels and spec.initial:
-        index = index * (spec.DEPTH + spec.L) + link
-    elif spec.levels:
-        # A link below the top level is read by the tiles that have one bit set, which is at most half of a
-        # sequence's. So two links interleave in one column, each by its rank among its readers.
-        columns = (spec.DEPTH + U) // 2 + 1
-        bit = tl.where(link < spec.DEPTH, link, link - spec.UPPER)
-        tile = start // TILE
-        rank = (tile >> (bit + 1) << bit) + (tile & ((1 << bit) - 1))
-        shared = (seq.tile0 + 2 * rank + (bit & 1)) * columns + bit // 2
-        index = tl.where(link == spec.DEPTH + spec.L - 1, (index + 1) * columns - 1, shared)
-    return matrix_at(tile_states, index, h, spec, spec.VP)
-
-
-@triton.jit
 def _nodes_between(tile_bits: tl.tensor, start: tl.tensor, limit: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """Those of `tile_bits` that name a node with its boundary between the tile and the position `limit`."""
     return tile_bits & (spec.TILES - spec.CHUNK // TILE) & bits_below(bit_length((start ^ limit) >> LOG_TILE))
+
+
+@triton.jit
+def nodes_read(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    return _nodes_between(start >> LOG_TILE, start, seq.first, spec)
 
 
 @triton.jit
@@ -150,13 +134,9 @@ def links_read(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.tensor
     """The links that the tile at `start` reads."""
     if not spec.causal:
         return tl.full((), 1 << spec.DEPTH, tl.int64)
-    elif spec.delta and not spec.levels:  # Its one state holds the whole past.
-        return ((start > seq.first) | spec.initial).to(tl.int64) << spec.DEPTH
     else:
         lo, _ = block_range(seq, start, spec.SEGMENT)
-        return _nodes_between(start >> LOG_TILE, start, seq.first, spec) | (
-            inherited(seq, lo, spec) << spec.DEPTH
-        )
+        return nodes_read(seq, start, spec) | (inherited(seq, lo, spec) << spec.DEPTH)
 
 
 @triton.jit
@@ -174,7 +154,6 @@ def link_levels(seq: Sequence, start: tl.tensor, link: tl.tensor, spec: tl.const
 def read_link(
     buckets: Buckets,
     nodes: tl.tensor,
-    tile_states: tl.tensor,
     sums: tl.tensor,
     seq: Sequence,
     h: tl.tensor,
@@ -186,8 +165,6 @@ def read_link(
     """A link's matrix, and [TILE] decays from it to each token."""
     if not spec.causal:
         return matrix_at(buckets.ends, seq.index, h, spec, spec.VP), tl.full((TILE,), 1.0, tl.float32)
-    elif tile_states is not None:  # The decay is part of the prepared queries.
-        return tile_state_at(tile_states, seq, h, start, link, U, spec), tl.full((TILE,), 1.0, tl.float32)
     else:
         boundary, _ = block_range(seq, start, link_span(link, spec))
         bucket = bucket_at(buckets, seq, h, boundary, link - spec.DEPTH, U, spec)
@@ -196,29 +173,32 @@ def read_link(
 
 
 @triton.jit
+def buckets_written(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """The links after its segment that the tile at `start` is written into."""
+    _, hi = block_range(seq, start, spec.SEGMENT)
+    final = tl.zeros((), tl.int64)
+    if spec.final:  # The last tile is spread over several of the final buckets.
+        oldest, newest = block_range(seq, start, TILE)
+        final = bits_below(level_between(seq.end - 1, oldest, spec) + 1)
+        final = (final & ~bits_below(level_between(seq.end - 1, newest - 1, spec))) << spec.DEPTH
+    return tl.where(hi < seq.end, bits_below(level_at(hi, spec) + spec.DEPTH) + 1, final)
+
+
+@triton.jit
 def links_written(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """The links that the tile at `start` is written into."""
     if not spec.causal:
         return tl.full((), 1 << spec.DEPTH, tl.int64)
     else:
-        _, hi = block_range(seq, start, spec.SEGMENT)
-        oldest, newest = block_range(seq, start, TILE)
-        final = tl.zeros((), tl.int64)
-        if spec.final:  # The last tile is spread over several of the final buckets.
-            final = bits_below(level_between(seq.end - 1, oldest, spec) + 1)
-            final = (final & ~bits_below(level_between(seq.end - 1, newest - 1, spec))) << spec.DEPTH
-        beyond = tl.where(hi < seq.end, bits_below(level_at(hi, spec) + spec.DEPTH) + 1, final)
-        if spec.delta:  # Inside a segment the reverse sweep has summed them into one.
-            return tl.where(newest < hi, 1, beyond)
-        else:
-            return _nodes_between(~(start >> LOG_TILE), start, seq.end - 1, spec) | beyond
+        return _nodes_between(~(start >> LOG_TILE), start, seq.end - 1, spec) | buckets_written(
+            seq, start, spec
+        )
 
 
 @triton.jit
 def written_link(
     buckets: Buckets,
     nodes: tl.tensor,
-    writes: tl.tensor,
     sums: tl.tensor,
     seq: Sequence,
     h: tl.tensor,
@@ -227,20 +207,14 @@ def written_link(
     U: tl.tensor,
     spec: tl.constexpr,
 ) -> tl.tuple:
-    """A link's gradient, and [TILE] weights of the tokens in it. The arguments are gradients.
-
-    With the delta rule `writes` [tiles, H] has one matrix for all of a tile's nodes, and weights are 0 or 1.
-    """
+    """A link's gradient, and [TILE] weights of the tokens in it. The arguments are gradients."""
     weights = tl.full((TILE,), 1.0, tl.float32)
     if not spec.causal:
         return matrix_at(buckets.ends, seq.index, h, spec, spec.VP), weights
     else:
         _, boundary = block_range(seq, start, link_span(link, spec))
-        if writes is not None:
-            node = matrix_at(writes, tile_index(seq, start), h, spec, spec.VP)
-        else:
-            node = node_at(nodes, seq, h, boundary, spec)
-            weights = decay_to_end(sums, seq, h, start, boundary, spec)
+        node = node_at(nodes, seq, h, boundary, spec)
+        weights = decay_to_end(sums, seq, h, start, boundary, spec)
         if spec.final and spec.levels:
             level = level_between(seq.end - 1, start + tl.arange(0, TILE), spec)
             weights = tl.where((boundary < seq.end) | (level == link - spec.DEPTH), weights, 0.0)

@@ -244,10 +244,24 @@ def block_offsets(
 
 
 @triton.jit
+def load_matrix(
+    matrix: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    spec: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """[ROWS, COLUMNS] of a K x WIDTH matrix."""
+    offsets, mask = block_offsets(row, column, ROWS, COLUMNS, spec.K, WIDTH)
+    return tl.load(matrix + offsets, mask=mask, other=0.0)
+
+
+@triton.jit
 def load_block(matrix: tl.tensor, k_block: tl.tensor, v_block: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """[BK, BV] of a K x VP matrix."""
-    offsets, mask = block_offsets(k_block * spec.BK, v_block * spec.BV, spec.BK, spec.BV, spec.K, spec.VP)
-    return tl.load(matrix + offsets, mask=mask, other=0.0)
+    return load_matrix(matrix, k_block * spec.BK, v_block * spec.BV, spec.BK, spec.BV, spec, spec.VP)
 
 
 @triton.jit

@@ -91,6 +91,20 @@ def as_reader(x: tl.tensor, REVERSE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def log_decays(
+    sums: tl.tensor, seq: Sequence, h: tl.tensor, start: tl.tensor, spec: tl.constexpr, REVERSE: tl.constexpr
+) -> tl.tensor:
+    """[TILE, TILE]: the reader's sum less the writer's."""
+    own = tile_at(sums, seq, h, start, spec.SUMS, spec) + tl.arange(0, TILE)
+    high = tl.load(own)
+    total = as_reader(high, REVERSE) - as_reader(high, not REVERSE)
+    if spec.SUMS > 4 + TILE:
+        low = tl.load(own + TILE)
+        total += as_reader(low, REVERSE) - as_reader(low, not REVERSE)
+    return total
+
+
+@triton.jit
 def decayed(
     scores: tl.tensor,
     sums: tl.tensor,
@@ -103,13 +117,8 @@ def decayed(
     """A tile's scores against itself, masked to be causal and decayed from writer to reader."""
     index = tl.arange(0, TILE)
     if spec.gated:
-        own = tile_at(sums, seq, h, start, spec.SUMS, spec) + index
-        high = tl.load(own)
-        total = as_reader(high, REVERSE) - as_reader(high, not REVERSE)
-        if spec.SUMS > 4 + TILE:
-            low = tl.load(own + TILE)
-            total += as_reader(low, REVERSE) - as_reader(low, not REVERSE)
-        scores *= tl.exp2(total)  # It may overflow in the half that the mask drops.
+        # It may overflow in the half that the mask drops.
+        scores *= tl.exp2(log_decays(sums, seq, h, start, spec, REVERSE))
     return tl.where(as_reader(index, REVERSE) >= as_reader(index, not REVERSE), scores, 0.0)
 
 
@@ -168,3 +177,21 @@ def scaled(
                 factors = tl.where(within_level(level), factor, factors)
         scores *= factors
     return scores
+
+
+@triton.jit
+def add_to_column(table: tl.tensor, column: tl.tensor, values: tl.tensor) -> tl.tensor:
+    return table + tl.where(tl.arange(0, table.shape[1])[None, :] == column, values[:, None], 0.0)
+
+
+@triton.jit
+def sum_by_level(pairs: tl.tensor, by_level: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    for level in tl.static_range(LOG_TILE + 1):
+        if level < spec.L:
+            chosen = pairs
+            if level < spec.L - 1:
+                chosen = tl.where(within_level(level), chosen, 0.0)
+            if level > 0:
+                chosen = tl.where(within_level(level - 1), 0.0, chosen)
+            by_level = add_to_column(by_level, level, tl.sum(chosen, 1))
+    return by_level

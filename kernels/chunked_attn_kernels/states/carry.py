@@ -1,6 +1,7 @@
 """The only serial pass: the buckets, or their gradients, carried from segment to segment.
 
-A program holds a slice of every bucket in fp32, as [levels, elements], and never reads q, k or v.
+A program holds a slice of every bucket in fp32, and never reads q, k or v. The slice is [levels, elements]
+or, where a transition is a matrix and mixes the rows, whole columns: [levels, columns, KP].
 """
 
 from typing import Any, NamedTuple
@@ -8,9 +9,8 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from ..buffers import Buckets
+from ..buffers import Buckets, Transitions
 from ..call import Call, Packing, kernel
-from ..delta.transition import transform
 from ..launch import Buffer, cdiv, power_of_2
 from ..settings import Tuning
 from ..shared.links import inherited
@@ -27,11 +27,12 @@ from ..shared.positions import (
 )
 from ..shared.tiles import matrix_at
 from ..shared.weights import decay_across
+from .transitions import transform
 
 
 class Slice(NamedTuple):
-    levels: Any  # [levels, 1]
-    padded: Any  # [1, elements]: offsets in a K x VP matrix, and their mask
+    levels: Any  # Along the first axis. The other fields lie along the rest.
+    padded: Any  # Offsets in a K x VP matrix, and their mask
     in_padded: Any
     unpadded: Any  # The same for a matrix of a state, whose rows are not padded.
     in_unpadded: Any
@@ -41,17 +42,17 @@ class Slice(NamedTuple):
 def _slice(
     slice_index: tl.tensor, spec: tl.constexpr, LOW: tl.constexpr, LEVELS: tl.constexpr, SIZE: tl.constexpr
 ) -> Slice:
-    index = tl.arange(0, SIZE)[None, :]
-    if spec.delta:  # A transition mixes the rows, so the slice is whole columns.
-        row, column = split(index, SIZE // spec.KP)
-        column += slice_index * (SIZE // spec.KP)
+    if spec.delta or spec.prepared:
+        levels = LOW + tl.arange(0, LEVELS)[:, None, None]
+        column = slice_index * SIZE + tl.arange(0, SIZE)[None, :, None]
+        row = tl.arange(0, spec.KP)[None, None, :]
         padded = row * spec.VP + column
         in_padded = (row < spec.K) & (column < spec.VP)
     else:
-        padded = slice_index * SIZE + index
+        levels = LOW + tl.arange(0, LEVELS)[:, None]
+        padded = slice_index * SIZE + tl.arange(0, SIZE)[None, :]
         row, column = split(padded, spec.VP)
         in_padded = padded < spec.K * spec.VP
-    levels = LOW + tl.arange(0, LEVELS)[:, None]
     if spec.VS == spec.VP:
         return Slice(levels, padded, in_padded, padded, in_padded)
     else:
@@ -93,14 +94,18 @@ def _store(place: tl.tuple, buckets: tl.tensor) -> None:
 @triton.jit
 def _merge(buckets: tl.tensor, level: tl.tensor, at: Slice) -> tl.tensor:
     """Empties the lower buckets into bucket `level`."""
-    merged = tl.sum(tl.where(at.levels <= level, buckets, 0.0), 0, keep_dims=True)
-    return tl.where(at.levels > level, buckets, tl.where(at.levels == level, merged, 0.0))
+    if buckets.shape[0] > 1:
+        merged = tl.sum(tl.where(at.levels <= level, buckets, 0.0), 0, keep_dims=True)
+        buckets = tl.where(at.levels > level, buckets, tl.where(at.levels == level, merged, 0.0))
+    return buckets
 
 
 @triton.jit
 def _unmerge(gradients: tl.tensor, level: tl.tensor, at: Slice) -> tl.tensor:
-    shared = tl.sum(tl.where(at.levels == level, gradients, 0.0), 0, keep_dims=True)
-    return tl.where(at.levels < level, shared, gradients)
+    if gradients.shape[0] > 1:
+        shared = tl.sum(tl.where(at.levels == level, gradients, 0.0), 0, keep_dims=True)
+        gradients = tl.where(at.levels < level, shared, gradients)
+    return gradients
 
 
 @triton.jit
@@ -114,7 +119,7 @@ def _final_level(seq: Sequence, spec: tl.constexpr) -> tl.tensor:
 def _advance(
     buckets: tl.tensor,
     sums: tl.tensor,
-    transitions: tl.tensor,
+    transitions: Transitions,
     seq: Sequence,
     h: tl.tensor,
     lo: tl.tensor,
@@ -139,7 +144,7 @@ def carry_kernel(
     initial: tl.tensor,
     totals: tl.tensor,
     sums: tl.tensor,
-    transitions: tl.tensor,
+    transitions: Transitions,
     stored: Buckets,
     final: tl.tensor,
     packing: Packing,
@@ -157,7 +162,7 @@ def carry_kernel(
     seq = sequence(n, packing, T, spec)
     at = _slice(slice_index, spec, LOW, LEVELS, SIZE)
 
-    buckets = tl.zeros((LEVELS, SIZE), tl.float32)
+    buckets = tl.zeros_like(at.levels + at.padded).to(tl.float32)
     if initial is not None:
         buckets = _load(_state_pointers(initial, seq, h, at, spec), True)
         buckets = tl.where(seq.end > seq.first, _merge(buckets, level_at(seq.first, spec), at), buckets)
@@ -187,7 +192,7 @@ def carry_kernel(
 def carry_gradient_kernel(
     dfinal: tl.tensor,
     sums: tl.tensor,
-    transitions: tl.tensor,
+    transitions: Transitions,
     stored: Buckets,
     dstored: Buckets,
     dinitial: tl.tensor,
@@ -208,7 +213,7 @@ def carry_gradient_kernel(
     seq = sequence(n, packing, T, spec)
     at = _slice(slice_index, spec, LOW, LEVELS, SIZE)
 
-    gradients = tl.zeros((LEVELS, SIZE), tl.float32)
+    gradients = tl.zeros_like(at.levels + at.padded).to(tl.float32)
     if dfinal is not None:
         gradients = _load(_state_pointers(dfinal, seq, h, at, spec), True)
         _store(_end_pointers(dstored, seq, h, at, spec), gradients)
@@ -244,17 +249,21 @@ def _slicing(call: Call) -> dict[str, int]:
     problem, tiling = call.problem, call.tiling
     low = 0 if problem.initial or problem.final else tiling.UPPER
     levels = power_of_2(problem.L - low)
-    if problem.delta:
-        columns = max(1, (64 if tiling.KP <= 128 else 32) // levels)
-        size, slices = tiling.KP * columns, cdiv(tiling.VP, columns)
+    if problem.delta or tiling.prepared:
+        # The tensor cores take 64 vectors at a time. Other arithmetic gains more from more programs.
+        vectors = 64 if problem.delta and not problem.fp32_operands else 16
+        size = max(1, vectors // levels)
+        slices = cdiv(tiling.VP, size)
     else:
         size = 512 if levels <= 8 else 256
         slices = cdiv(problem.K * tiling.VP, size)
     return {"LOW": low, "LEVELS": levels, "SIZE": size, "SLICES": slices}
 
 
-def _tuning(call: Call) -> Tuning:
-    return call.plan.tuning(warps=8) if call.problem.delta else call.plan.usual_tuning()
+def _tuning(call: Call, *, stages: int) -> Tuning:
+    if not call.problem.delta:
+        return call.plan.usual_tuning()
+    return call.plan.tuning(stages=stages) if call.tiling.KP <= 128 else call.plan.tuning(warps=8)
 
 
 def carry(
@@ -264,7 +273,7 @@ def carry(
     totals: Buffer,
     final: Buffer | None,
     sums: Buffer | None = None,
-    transitions: Buffer | None = None,
+    transitions: Transitions | None = None,
     out: Buckets | None = None,
 ) -> Buckets:
     """Completes `final`. Buckets move through a segment by its `transitions`, or decay by `sums`."""
@@ -272,7 +281,7 @@ def carry(
     call.launch(
         carry_kernel,
         call.N * call.problem.H * slicing["SLICES"],
-        _tuning(call),
+        _tuning(call, stages=3),
         initial=initial,
         totals=totals,
         sums=sums,
@@ -291,7 +300,7 @@ def carry_gradient(
     dbuckets: Buckets,
     dinitial: Buffer | None,
     sums: Buffer | None = None,
-    transitions: Buffer | None = None,
+    transitions: Transitions | None = None,
     buckets: Buckets | None = None,
 ) -> Buffer | None:
     """Given `sums` and `buckets`, returns dg's pairs across each whole segment, as [segments, H, slices]."""
@@ -302,7 +311,7 @@ def carry_gradient(
     call.launch(
         carry_gradient_kernel,
         call.N * call.problem.H * slicing["SLICES"],
-        _tuning(call),
+        _tuning(call, stages=1),
         dfinal=dfinal,
         sums=sums,
         transitions=transitions,

@@ -37,13 +37,16 @@ def link_gradients_kernel(
     if spare | ~exists:
         return
 
+    group = h if spec.prepared else group_of(h, spec)  # Prepared queries have the decay in them.
     acc = tl.zeros((spec.BK, spec.BV), tl.float32)
     for start in range(lo & -TILE, hi, TILE):
         tile = load_do(do, seq, h, start, v_block * spec.BV, spec.BV, spec)
         if spec.gated or spec.levels:
             weights = level_scale(level_scales, seq, h, start, link_levels(seq, start, link, spec), spec)
-            tile *= (weights * decay_from_start(sums, seq, h, start, lo, spec))[:, None]
-        acc = dot(tl.trans(load_keys(q, seq, group_of(h, spec), start, k_block, spec)), tile, acc, spec)
+            if sums is not None:
+                weights *= decay_from_start(sums, seq, h, start, lo, spec)
+            tile *= weights[:, None]
+        acc = dot(tl.trans(load_keys(q, seq, group, start, k_block, spec)), tile, acc, spec)
     acc *= scale
 
     row = k_block * spec.BK

@@ -1,15 +1,13 @@
 """dq of a tile, with the gradient of the level scales; in REVERSE, dk. Both leave their parts of dg.
 
-A program covers BK columns and sums over a block of heads. With prepared queries it gives their
-gradient instead, head by head.
+A program covers BK columns and sums over a block of heads.
 
 Where `joins_dv` says so, dk's program gives dv too: it has each link's gradient and the decays at hand.
 """
 
-import triton
 import triton.language as tl
 
-from ..buffers import Buckets, Inputs, Nodes, Prepared, TileStates
+from ..buffers import Buckets, Inputs, Nodes
 from ..call import Call, Packing, Rows, kernel, rows
 from ..gate.gradient import CLASSES, inner_pairs, store_dg_parts
 from ..launch import Buffer
@@ -21,31 +19,20 @@ from ..shared.tiles import (
     load_block,
     load_do,
     load_keys,
-    load_square,
     load_values,
     store_tile,
     through_link,
     value_products,
 )
-from ..shared.weights import across_tiles, as_reader, decayed, level_scale, scaled, within_level
-
-
-@triton.jit
-def _add_to_column(table: tl.tensor, column: tl.tensor, values: tl.tensor) -> tl.tensor:
-    return table + tl.where(tl.arange(0, table.shape[1])[None, :] == column, values[:, None], 0.0)
-
-
-@triton.jit
-def _sum_by_level(pairs: tl.tensor, by_level: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    for level in tl.static_range(LOG_TILE + 1):
-        if level < spec.L:
-            chosen = pairs
-            if level < spec.L - 1:
-                chosen = tl.where(within_level(level), chosen, 0.0)
-            if level > 0:
-                chosen = tl.where(within_level(level - 1), 0.0, chosen)
-            by_level = _add_to_column(by_level, level, tl.sum(chosen, 1))
-    return by_level
+from ..shared.weights import (
+    across_tiles,
+    add_to_column,
+    as_reader,
+    decayed,
+    level_scale,
+    scaled,
+    sum_by_level,
+)
 
 
 @kernel
@@ -56,10 +43,8 @@ def query_key_gradient_kernel(
     do: Rows,
     level_scales: Rows,
     sums: tl.tensor,
-    prepared_scores: tl.tensor,
     buckets: Buckets,
     nodes: tl.tensor,
-    tile_states: tl.tensor,
     dx: Rows,
     dv_out: Rows,
     dlevel_scales: Rows,
@@ -78,7 +63,7 @@ def query_key_gradient_kernel(
     seq, start, spare = locate(block_index, TILE, packing, T, N, spec)
     if spare:
         return
-    group = head_block if spec.prepared else group_of(head_block * HEADS, spec)
+    group = group_of(head_block * HEADS, spec)
     acc = tl.zeros((TILE, spec.BK), tl.float32)
 
     for member in tl.range(HEADS, disable_licm=True):  # Hoisted masks and addresses would spill.
@@ -89,19 +74,14 @@ def query_key_gradient_kernel(
         inner = tl.zeros((TILE,), tl.float32)
         dv = tl.zeros((TILE, spec.BV), tl.float32)
 
-        if spec.prepared:
-            if dlevel_scales is not None and k_block == 0:
-                pairs = value_products(v, do, seq, h, start, start, spec, False) * scale
-                pairs *= load_square(prepared_scores, seq, h, start, spec, False)
-                by_level = _sum_by_level(pairs, by_level, spec)
-        elif spec.causal:
+        if spec.causal:
             others = load_keys(y, seq, group, start, k_block, spec)
             dscores = value_products(v, do, seq, h, start, start, spec, REVERSE) * scale
             dscores = decayed(dscores, sums, seq, h, start, spec, REVERSE)
             if (spec.gated or spec.levels) and not REVERSE:
                 scores = dot(own, tl.trans(others), None, spec)
                 if spec.levels:
-                    by_level = _sum_by_level(dscores * scores, by_level, spec)
+                    by_level = sum_by_level(dscores * scores, by_level, spec)
             dscores = scaled(dscores, level_scales, seq, h, start, spec, REVERSE)
             if spec.gated and not REVERSE:
                 inner = inner_pairs(dscores * scores)
@@ -122,8 +102,8 @@ def query_key_gradient_kernel(
                     scores = dot(own, tl.trans(others), None, spec)
                     pairs = dscores * scores
                     if spec.levels and not REVERSE:
-                        by_level = _add_to_column(by_level, min(LOG_TILE + 1, spec.L - 1), tl.sum(pairs, 1))
-                    by_class = _add_to_column(by_class, 0, tl.sum(pairs * as_reader(factors, REVERSE), 1))
+                        by_level = add_to_column(by_level, min(LOG_TILE + 1, spec.L - 1), tl.sum(pairs, 1))
+                    by_class = add_to_column(by_class, 0, tl.sum(pairs * as_reader(factors, REVERSE), 1))
                     acc = dot(dscores * as_reader(factors, REVERSE), others, acc, spec)
                     if dv_out is not None:
                         scores = across_tiles(scores * scale, sums, seq, h, start, spec, REVERSE)
@@ -134,12 +114,10 @@ def query_key_gradient_kernel(
         for _ in range(count_links(links)):
             link, links = pop_link(links)
             if REVERSE:
-                matrix, weights = written_link(
-                    buckets, nodes, tile_states, sums, seq, h, start, link, U, spec
-                )
+                matrix, weights = written_link(buckets, nodes, sums, seq, h, start, link, U, spec)
                 factors = weights
             else:
-                matrix, weights = read_link(buckets, nodes, tile_states, sums, seq, h, start, link, U, spec)
+                matrix, weights = read_link(buckets, nodes, sums, seq, h, start, link, U, spec)
                 levels = link_levels(seq, start, link, spec)
                 weights *= scale
                 factors = weights * level_scale(level_scales, seq, h, start, levels, spec)
@@ -155,8 +133,8 @@ def query_key_gradient_kernel(
                 acc, part = through_link(acc, own, tile, block, factors, spec)
                 by_token += part
             if not REVERSE:
-                by_level = _add_to_column(by_level, levels[:, None], by_token * weights)
-            by_class = _add_to_column(by_class, tl.minimum(link, spec.DEPTH), by_token * factors)
+                by_level = add_to_column(by_level, levels[:, None], by_token * weights)
+            by_class = add_to_column(by_class, tl.minimum(link, spec.DEPTH), by_token * factors)
 
         if dv_out is not None:
             store_tile(dv_out, seq, h, start, 0, dv, spec.V)
@@ -180,10 +158,8 @@ def _launch(
     reverse: bool,
     y: Buffer | None = None,
     sums: Buffer | None = None,
-    prepared_scores: Buffer | None = None,
     buckets: Buckets | None = None,
     nodes: Nodes | None = None,
-    tile_states: TileStates | None = None,
     dv: Buffer | None = None,
     dlevel_scales: Buffer | None = None,
     dg_parts: Buffer | None = None,
@@ -198,10 +174,8 @@ def _launch(
         do=rows(do),
         level_scales=rows(inputs.level_scales),
         sums=sums,
-        prepared_scores=prepared_scores,
         buckets=buckets,
         nodes=nodes,
-        tile_states=tile_states,
         dx=rows(dx),
         dv_out=rows(dv),
         dlevel_scales=rows(dlevel_scales),
@@ -273,22 +247,3 @@ def tile_dk(
         dg_parts=dg_parts,
         reverse=True,
     )
-
-
-def prepared_dq(
-    call: Call, x: Inputs, *, do: Buffer, prepared: Prepared, states: TileStates, dlevel_scales: Buffer | None
-) -> Buffer:
-    """The gradient of the prepared queries."""
-    dqueries = call.per_token(call.problem.H, call.problem.K)
-    _launch(
-        call,
-        x,
-        x=prepared.queries,
-        do=do,
-        prepared_scores=prepared.scores,
-        tile_states=states,
-        dx=dqueries,
-        dlevel_scales=dlevel_scales,
-        reverse=False,
-    )
-    return dqueries

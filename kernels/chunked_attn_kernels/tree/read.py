@@ -7,9 +7,8 @@ of q, q in that of k, and do in that of v. The links are then gradients.
 import triton
 import triton.language as tl
 
-from ..buffers import Buckets, Inputs, Nodes, Outputs, Prepared, TileStates
+from ..buffers import Buckets, Inputs, Nodes, Outputs
 from ..call import Call, Packing, Rows, kernel, rows
-from ..delta.transition import Solved, write_gradient
 from ..launch import Buffer
 from ..shared.links import count_links, link_levels, links_of, pop_link, read_link, sibling, written_link
 from ..shared.positions import LOG_TILE, TILE, Sequence, locate, only_if, split
@@ -21,7 +20,6 @@ from ..shared.tiles import (
     key_products,
     load_block,
     load_keys,
-    load_square,
     load_tile,
     store_tile,
     token_pointers,
@@ -72,11 +70,8 @@ def read_kernel(
     values: Rows,
     level_scales: Rows,
     sums: tl.tensor,
-    prepared_scores: tl.tensor,
-    solved: Solved,
     buckets: Buckets,
     nodes: tl.tensor,
-    tile_states: tl.tensor,
     out: Rows,
     denominator: Rows,
     scale: float,
@@ -95,7 +90,7 @@ def read_kernel(
         return
     group = group_of(head_block * HEADS, spec)
     column = v_block * spec.BV
-    if spec.causal and not spec.prepared:
+    if spec.causal:
         products = key_products(x, group, start, y, group, start, seq, spec) * scale
         if spec.CHUNK > TILE:
             other, linked = sibling(seq, start, REVERSE)
@@ -108,10 +103,7 @@ def read_kernel(
         acc = tl.zeros((TILE, spec.BV), tl.float32)
         row_sums = tl.zeros((TILE,), tl.float32)
         if spec.causal:
-            if spec.prepared:
-                scores = load_square(prepared_scores, seq, h, start, spec, REVERSE).to(tl.float32) * scale
-            else:
-                scores = decayed(products, sums, seq, h, start, spec, REVERSE)
+            scores = decayed(products, sums, seq, h, start, spec, REVERSE)
             tile = load_tile(values, seq, h, start, column, spec.BV, spec.V)
             acc, row_sums = mix(
                 scaled(scores, level_scales, seq, h, start, spec, REVERSE), tile, acc, row_sums, spec
@@ -125,24 +117,17 @@ def read_kernel(
                 acc, row_sums = mix(scores, tile, acc, row_sums, spec)
 
         for k_block in range(spec.NK):
-            own = load_keys(x, seq, h if spec.prepared and not REVERSE else group, start, k_block, spec)
+            own = load_keys(x, seq, group, start, k_block, spec)
             links = links_of(seq, start, spec, REVERSE)
-            # The delta rule's backward loops stay unpipelined: see `Plan.usual_tuning`.
-            for _ in tl.range(count_links(links), num_stages=1 if spec.delta and REVERSE else None):
+            for _ in range(count_links(links)):
                 link, links = pop_link(links)
                 if REVERSE:
-                    matrix, weights = written_link(
-                        buckets, nodes, tile_states, sums, seq, h, start, link, U, spec
-                    )
+                    matrix, weights = written_link(buckets, nodes, sums, seq, h, start, link, U, spec)
                 else:
-                    matrix, weights = read_link(
-                        buckets, nodes, tile_states, sums, seq, h, start, link, U, spec
-                    )
+                    matrix, weights = read_link(buckets, nodes, sums, seq, h, start, link, U, spec)
                     levels = link_levels(seq, start, link, spec)
                     weights *= scale * level_scale(level_scales, seq, h, start, levels, spec)
                 part = dot(own, load_block(matrix, k_block, v_block, spec), None, spec)
-                if solved is not None:
-                    part = write_gradient(part, solved, seq, h, start, spec)
                 acc += part * weights[:, None]
                 if denominator is not None:
                     row_sums += weights * tl.sum(own * load_key_sum(matrix, k_block, True, spec)[None, :], 1)
@@ -163,11 +148,8 @@ def _launch(
     heads: int = 1,
     y: Buffer | None = None,
     sums: Buffer | None = None,
-    prepared_scores: Buffer | None = None,
-    solved: Solved | None = None,
     buckets: Buckets | None = None,
     nodes: Nodes | None = None,
-    tile_states: TileStates | None = None,
     denominator: Buffer | None = None,
 ) -> None:
     call.launch(
@@ -179,11 +161,8 @@ def _launch(
         values=rows(values),
         level_scales=rows(level_scales),
         sums=sums,
-        prepared_scores=prepared_scores,
-        solved=solved,
         buckets=buckets,
         nodes=nodes,
-        tile_states=tile_states,
         out=rows(out),
         denominator=rows(denominator),
         scale=call.scale,
@@ -231,44 +210,6 @@ def read_dv(
         sums=sums,
         buckets=dbuckets,
         nodes=dnodes,
-        out=dv,
-        reverse=True,
-    )
-
-
-def read_prepared(call: Call, x: Inputs, *, prepared: Prepared, states: TileStates, o: Buffer) -> None:
-    _launch(
-        call,
-        x=prepared.queries,
-        values=x.v,
-        level_scales=x.level_scales,
-        prepared_scores=prepared.scores,
-        tile_states=states,
-        out=o,
-        reverse=False,
-    )
-
-
-def read_delta_dv(
-    call: Call,
-    x: Inputs,
-    *,
-    do: Buffer,
-    solved: Solved,
-    scores: Buffer,
-    dbuckets: Buckets,
-    dwrites: TileStates,
-    dv: Buffer,
-) -> None:
-    _launch(
-        call,
-        x=x.k,
-        values=do,
-        level_scales=x.level_scales,
-        prepared_scores=scores,
-        solved=solved,
-        buckets=dbuckets,
-        tile_states=dwrites,
         out=dv,
         reverse=True,
     )

@@ -1,0 +1,39 @@
+"""Reading what solve.py leaves for each tile."""
+
+import triton
+import triton.language as tl
+
+from ..buffers import Solved
+from ..launch import constant
+from ..shared.positions import TILE, Sequence
+from ..shared.tiles import tile_at
+
+# The rows of `Solved.factors`. q and k come without their L2 norm, so each is times the inverse norm of the
+# query or key that it multiplies.
+FACTOR_ROWS = 7
+FACTORS = constant(FACTOR_ROWS)
+BETA = constant(0)
+KEY_SCORE = constant(1)  # β: a key in a score
+KEY_WRITE = constant(2)  # β τ: a key as it writes the state
+KEY_READ = constant(3)  # γ: a key or a query as it reads the state
+QUERY_READ = constant(4)
+KEY_UNIT = constant(5)  # The inverse norms themselves
+QUERY_UNIT = constant(6)
+
+
+@triton.jit
+def factor_at(
+    solved: Solved, seq: Sequence, h: tl.tensor, start: tl.tensor, ROW: tl.constexpr, spec: tl.constexpr
+) -> tl.tensor:
+    return tile_at(solved.factors, seq, h, start, FACTORS * TILE, spec) + tl.arange(0, TILE) + ROW * TILE
+
+
+@triton.jit
+def factor(
+    solved: Solved, seq: Sequence, h: tl.tensor, start: tl.tensor, ROW: tl.constexpr, spec: tl.constexpr
+) -> tl.tensor:
+    """[TILE]. A row that can only hold ones is not read."""
+    if spec.qk_l2norm or (KEY_UNIT if spec.gated else KEY_READ) > ROW:
+        return tl.load(factor_at(solved, seq, h, start, ROW, spec))
+    else:
+        return tl.full((TILE,), 1.0, tl.float32)

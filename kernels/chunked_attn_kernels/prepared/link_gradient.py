@@ -1,0 +1,208 @@
+"""What a tile's links give back: the gradients of its queries and of its transition.
+
+With S a link before the tile and X its gradient after it, dP is the sum over links of X Sᵀ, and the decay's
+gradient is its diagonal. Some programs of a tile take blocks of dP and the others blocks of the queries, side
+by side in one launch, so that S is read from memory once.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..buffers import Inputs, Prepared, TileStates
+from ..call import Call, Packing, Rows, kernel, rows
+from ..launch import Buffer
+from ..shared.links import count_links, inherits, link_levels, nodes_read, pop_link
+from ..shared.positions import TILE, Sequence, block_range, locate, split
+from ..shared.tiles import (
+    dot,
+    load_block,
+    load_do,
+    load_matrix,
+    load_tile,
+    store_block,
+    store_tile,
+    tile_at,
+)
+from ..shared.weights import add_to_column, level_scale
+from .tiles import load_prepared, prefix_at, store_prepared, tile_state_at
+
+
+class Prefixes(NamedTuple):
+    """With levels, the one link through which a tile reads all buckets."""
+
+    before: Any  # [tiles, H, K, K]
+    gradient_after: Any
+    dmoved: Any  # [B,T,H,K]: the gradient of queries · prefix
+
+
+@triton.jit
+def back_through_read(
+    acc: tl.tensor,
+    by_level: tl.tensor,
+    queries: tl.tensor,
+    matrix: tl.tensor,
+    levels: tl.tensor,
+    do: Rows,
+    level_scales: Rows,
+    scale: float,
+    seq: Sequence,
+    h: tl.tensor,
+    start: tl.tensor,
+    k_block: tl.tensor,
+    spec: tl.constexpr,
+) -> tl.tuple:
+    """Adds one link's share to the gradients of [TILE, BK] queries and of their [TILE, LP] level scales."""
+    weights = level_scale(level_scales, seq, h, start, levels, spec)
+    part = tl.zeros((TILE, spec.BK), tl.float32)
+    for v_block in range(spec.NS):
+        outputs = load_do(do, seq, h, start, v_block * spec.BV, spec.BV, spec)
+        part = dot(outputs, tl.trans(load_block(matrix, k_block, v_block, spec)), part, spec)
+    if spec.levels:
+        by_level = add_to_column(by_level, levels[:, None], tl.sum(part * queries, 1) * scale)
+    return acc + part * (weights * scale)[:, None], by_level
+
+
+@triton.jit
+def _copied_links(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    return nodes_read(seq, start, spec) if spec.levels else tl.full((), 1, tl.int64)
+
+
+@triton.jit
+def _times_transposed(
+    acc: tl.tensor,
+    gradient: tl.tensor,
+    link: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    spec: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """Adds a block of X Sᵀ to `acc` [BK, BK]. Where nothing is erased, only its diagonal, to `acc` [BK]."""
+    for first in range(0, WIDTH, TILE):
+        left = load_matrix(gradient, row, first, spec.BK, TILE, spec, WIDTH)
+        right = load_matrix(link, column, first, spec.BK, TILE, spec, WIDTH)
+        if spec.delta:
+            acc = dot(left, tl.trans(right), acc, spec)
+        else:
+            acc += tl.sum(left.to(tl.float32) * right, 1)
+    return acc
+
+
+@kernel
+def link_gradient_kernel(
+    queries: tl.tensor,
+    do: Rows,
+    level_scales: Rows,
+    states: tl.tensor,
+    dstates: tl.tensor,
+    prefixes: Prefixes,
+    dqueries: tl.tensor,
+    dtransitions: tl.tensor,
+    ddecay: tl.tensor,
+    dscale_parts: Rows,
+    scale: float,
+    packing: Packing,
+    T: tl.tensor,
+    N: tl.tensor,
+    U: tl.tensor,
+    spec: tl.constexpr,
+    ROW_BLOCKS: tl.constexpr,
+) -> None:
+    rest, k_block = split(tl.program_id(0), spec.NK)
+    rest, row_block = split(rest, ROW_BLOCKS + 1)
+    block_index, h = split(rest, spec.H)
+    seq, start, spare = locate(block_index, TILE, packing, T, N, spec)
+    if spare:
+        return
+    lo, _ = block_range(seq, start, spec.SEGMENT)
+    column = k_block * spec.BK
+    links = _copied_links(seq, start, spec)
+
+    if row_block == ROW_BLOCKS:
+        own = load_prepared(queries, seq, h, start, column, spec.BK, spec)
+        acc = tl.zeros((TILE, spec.BK), tl.float32)
+        by_level = tl.zeros((TILE, spec.LP), tl.float32)
+        if spec.levels:
+            by_level = load_tile(dscale_parts, seq, h * spec.NK + k_block, start, 0, spec.LP, spec.L)
+            if inherits(seq, lo, spec):
+                prefix = prefix_at(prefixes.before, seq, h, start, spec)
+                for first in range(0, spec.K, spec.BK):
+                    dmoved = load_prepared(prefixes.dmoved, seq, h, start, first, spec.BK, spec)
+                    block = load_matrix(prefix, column, first, spec.BK, spec.BK, spec, spec.K)
+                    acc = dot(dmoved, tl.trans(block), acc, spec)
+        for _ in range(count_links(links)):
+            link, links = pop_link(links)
+            state, levels = (
+                tile_state_at(states, seq, h, start, link, spec),
+                link_levels(seq, start, link, spec),
+            )
+            acc, by_level = back_through_read(
+                acc, by_level, own, state, levels, do, level_scales, scale, seq, h, start, k_block, spec
+            )
+        store_prepared(dqueries, seq, h, start, column, acc, spec)
+        if spec.levels:
+            tl.debug_barrier()  # Every thread has read the parts before any overwrites them.
+            store_tile(dscale_parts, seq, h * spec.NK + k_block, start, 0, by_level, spec.L)
+    else:
+        row = row_block * spec.BK if spec.delta else column
+        total = tl.zeros((spec.BK, spec.BK) if spec.delta else (spec.BK,), tl.float32)
+        for _ in range(count_links(links)):
+            link, links = pop_link(links)
+            state = tile_state_at(states, seq, h, start, link, spec)
+            dstate = tile_state_at(dstates, seq, h, start, link, spec)
+            total = _times_transposed(total, dstate, state, row, column, spec, spec.VP)
+        if spec.levels:  # noqa: SIM102 (the first condition is a constant)
+            if inherits(seq, lo, spec):
+                prefix = prefix_at(prefixes.before, seq, h, start, spec)
+                dprefix = prefix_at(prefixes.gradient_after, seq, h, start, spec)
+                total = _times_transposed(total, dprefix, prefix, row, column, spec, spec.K)
+
+        index = tl.arange(0, spec.BK)
+        if spec.delta:
+            store_block(prefix_at(dtransitions, seq, h, start, spec), row, column, total, True, spec, spec.K)
+            diagonal = tl.sum(tl.where(index[:, None] == index[None, :], total, 0.0), 1)
+        else:
+            diagonal = total
+        if spec.gated and row == column:
+            if spec.channel:
+                place = tile_at(ddecay, seq, h, start, spec.K, spec) + column + index
+                tl.store(place, diagonal, mask=column + index < spec.K)
+            else:
+                tl.store(tile_at(ddecay, seq, h, start, spec.NK, spec) + k_block, tl.sum(diagonal))
+
+
+def link_gradient(
+    call: Call,
+    x: Inputs,
+    *,
+    tiles: Prepared,
+    do: Buffer,
+    states: TileStates,
+    dstates: TileStates,
+    dtiles: Prepared,
+    prefixes: Prefixes | None = None,
+    dscale_parts: Buffer | None = None,
+) -> Buffer | None:
+    """Fills the queries and decay of `dtiles`, and adds to `dscale_parts`. Returns dP, with `beta`."""
+    K, NK = call.problem.K, call.tiling.NK
+    dtransitions = call.per_tile(K, K, dtype=call.operand_dtype) if call.problem.delta else None
+    row_blocks = NK if call.problem.delta else 1
+    call.launch(
+        link_gradient_kernel,
+        call.tiles * call.problem.H * (row_blocks + 1) * NK,
+        queries=tiles.queries,
+        do=rows(do),
+        level_scales=rows(x.level_scales),
+        states=states,
+        dstates=dstates,
+        prefixes=prefixes,
+        dqueries=dtiles.queries,
+        dtransitions=dtransitions,
+        ddecay=dtiles.decay,
+        dscale_parts=rows(dscale_parts),
+        scale=call.scale,
+        ROW_BLOCKS=row_blocks,
+    )
+    return dtransitions

@@ -1,0 +1,90 @@
+"""Where a prepared tile's matrices and its copies of the links lie."""
+
+import triton
+import triton.language as tl
+
+from ..buffers import Prepared, TileStates
+from ..call import Call, Rows
+from ..shared.positions import TILE, Sequence, tile_index
+from ..shared.tiles import load_tile, matrix_at, store_tile
+
+
+def empty_prepared(call: Call) -> Prepared:
+    H, K = call.problem.H, call.problem.K
+    return Prepared(
+        scores=call.squares(),
+        queries=call.per_token(H, K),
+        writes=call.per_token(H, K),
+        erases=call.per_token(H, K) if call.problem.delta else None,
+        decay=call.per_tile(call.tiling.DECAYS) if call.problem.gated else None,
+    )
+
+
+def empty_gradient(call: Call) -> Prepared:
+    """That of a scalar decay comes as one partial sum for each block of K."""
+    dtiles = empty_prepared(call)
+    return (
+        dtiles
+        if dtiles.decay is None or call.problem.channel
+        else dtiles._replace(decay=call.per_tile(call.tiling.NK))
+    )
+
+
+@triton.jit
+def load_prepared(
+    x: tl.tensor,
+    seq: Sequence,
+    h: tl.tensor,
+    start: tl.tensor,
+    column: tl.tensor,
+    BLOCK: tl.constexpr,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    """[TILE, BLOCK] of a dense [B,T,H,K] tensor."""
+    return load_tile(Rows(x, 0, spec.H * spec.K, spec.K), seq, h, start, column, BLOCK, spec.K)
+
+
+@triton.jit
+def store_prepared(
+    x: tl.tensor,
+    seq: Sequence,
+    h: tl.tensor,
+    start: tl.tensor,
+    column: tl.tensor,
+    tile: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
+    store_tile(Rows(x, 0, spec.H * spec.K, spec.K), seq, h, start, column, tile, spec.K)
+
+
+def empty_tile_states(call: Call) -> TileStates:
+    """`tile_state_at` has the layout."""
+    DEPTH = call.tiling.DEPTH
+    columns = 1 if not call.problem.levels else DEPTH if call.problem.offset else (DEPTH + 1) // 2
+    return TileStates(call.matrices(call.tiles, columns))
+
+
+@triton.jit
+def tile_state_at(
+    states: tl.tensor, seq: Sequence, h: tl.tensor, start: tl.tensor, link: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    """A tile's own copy of the flat state, or of the node `link`."""
+    index = tile_index(seq, start)
+    if spec.levels and spec.offset:
+        index = index * spec.DEPTH + link
+    elif spec.levels:
+        # Node j is read by the tiles whose bit j is set. Counted from position 0, that is at most half of a
+        # sequence's tiles, so two nodes share a column: each takes every second row, in the order of its
+        # readers.
+        tile = start // TILE
+        rank = (tile >> (link + 1) << link) + (tile & ((1 << link) - 1))
+        index = (seq.tile0 + 2 * rank + (link & 1)) * ((spec.DEPTH + 1) // 2) + link // 2
+    return matrix_at(states, index, h, spec, spec.VP)
+
+
+@triton.jit
+def prefix_at(
+    prefixes: tl.tensor, seq: Sequence, h: tl.tensor, start: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    """A tile's K x K matrix."""
+    return matrix_at(prefixes, tile_index(seq, start), h, spec, spec.K)
