@@ -1,8 +1,15 @@
 """Chunk-parallel linear and log-linear attention in PyTorch and Triton."""
 
 from . import reference
-from .functional import decode_step, linear_attention, log_linear_attention
+from .functional import decode_step, decode_steps, linear_attention, log_linear_attention
 from .state import FenwickState
 
 __version__ = "0.1.0"
-__all__ = ["FenwickState", "decode_step", "linear_attention", "log_linear_attention", "reference"]
+__all__ = [
+    "FenwickState",
+    "decode_step",
+    "decode_steps",
+    "linear_attention",
+    "log_linear_attention",
+    "reference",
+]

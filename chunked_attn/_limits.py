@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 MAX_LEVELS = 32
+MAX_STEPS = 16  # tokens a row in `decode_steps`
 KERNEL_CHUNKS = (64, 128)
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MAX_CONV_WIDTH = 8  # the kernels unroll W² taps

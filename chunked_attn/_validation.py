@@ -1,12 +1,12 @@
 """Argument checks. Each error names the argument, what came and what fits.
 
-All but the last three functions look at shapes, dtypes and devices only, so torch.compile traces them away.
+Those before `no_tangents` look at shapes, dtypes and devices only, so torch.compile traces them away.
 They run for every token that is generated, so each property is read once and no message is built in advance.
 """
 
 from collections.abc import Sequence
 from itertools import pairwise, zip_longest
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -74,7 +74,7 @@ def tokens(
     normalize: bool,
     axes: str,
 ) -> None:
-    """The per-token tensors. `axes` names the leading ones: "B,T", or "N" for a decode step."""
+    """The per-token tensors. `axes` names the leading ones: "B,T", or "N" or "N,W" in decoding."""
     device = tensor("q", q).device
     dtype, q_shape = q.dtype, q.shape
     if dtype not in FLOATS:
@@ -146,6 +146,25 @@ def slots(value: Tensor | None, q: Tensor) -> int | None:
     return None
 
 
+def advance(value: object, q: Tensor) -> tuple[Tensor | None, int]:
+    """Check W and `advance`. Return each row's count, if they differ, and the most that a row moves on by."""
+    width = q.shape[1]
+    if width > _limits.MAX_STEPS:
+        raise ValueError(
+            f"q must have at most {_limits.MAX_STEPS} tokens a row, got W = {width}. For more, call "
+            "linear_attention or log_linear_attention with initial_state"
+        )
+    if value is None:
+        return None, width
+    if isinstance(value, Tensor):
+        if (shape := _shape("advance", value, INDICES, q.device)) != q.shape[:1]:
+            raise _wrong_shape("advance", "N", q.shape[:1], shape)
+        return value, width
+    if isinstance(value, bool) or not isinstance(value, (Integral, torch.SymInt)):
+        raise TypeError(f"advance must be an int, an int tensor [N] or None, got {type(value).__name__}")
+    return None, torch.sym_int(value)
+
+
 def _buckets(name: str, x: Any, axes: str, rows: int | None, row: tuple[int, ...], q: Tensor) -> Tensor:
     shape = _shape(name, x, (state_dtype(q.dtype),), q.device)
     if shape[1:] != row or (rows is not None and shape[0] != rows):
@@ -178,7 +197,7 @@ def writable(buckets: Tensor, lengths: Tensor | None) -> None:
     """The state of a decode step can be updated in place."""
     if buckets.requires_grad and torch.is_grad_enabled():
         raise ValueError(
-            "state requires grad, but decode_step updates it in place and has no gradient: "
+            "state requires grad, but decoding updates it in place and has no gradient: "
             "pass state.detach(), or call it under torch.no_grad()"
         )
     for x in (buckets, lengths):
@@ -250,3 +269,9 @@ def host_slots(value: Tensor | None, rows: int) -> None:
     for slot, following in pairwise(used):
         if slot == following:
             raise ValueError(f"slots must be distinct, got {slot} more than once")
+
+
+def host_advance(counts: Tensor | None, most: int, width: int) -> None:
+    for count in counts.tolist() if counts is not None and counts.is_cpu else (most,):
+        if not 0 <= count <= width:
+            raise ValueError(f"advance must be from 0 to W = {width}, got {count}")

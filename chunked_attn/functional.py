@@ -1,6 +1,6 @@
 """The public operators: cast for autocast, check the arguments, call the registered op."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from torch import Tensor
 from . import _dtypes, _ops, _validation
 from .state import FenwickState
 
-__all__ = ["decode_step", "linear_attention", "log_linear_attention"]
+__all__ = ["decode_step", "decode_steps", "linear_attention", "log_linear_attention"]
 
 Backend = Literal["auto", "triton", "torch"]
 
@@ -129,17 +129,64 @@ def decode_step(
     normalize: bool = False,
     qk_l2norm: bool = False,
     slots: Tensor | None = None,
+    all_buckets: bool = False,
     backend: Backend = "auto",
 ) -> Tensor:
     """Advance `state` in place by one token a row, and return that token's output [N,H,V].
 
     The arguments are those of the two operators without the T axis. A `FenwickState` goes with
-    `level_scales`, and only the buckets that its lengths put in use are read. `slots` [N] picks distinct rows
-    of a larger state; -1 skips a row and gives zeros. There is no gradient.
+    `level_scales`, and only the buckets that its lengths put in use are read. `all_buckets=True` reads all L,
+    as a learned state needs. `slots` [N] picks distinct rows of a larger state; -1 skips a row and gives
+    zeros. There is no gradient.
     """
     q, k, v = _autocast(q, k, v)
-    _validation.flags(normalize=normalize, qk_l2norm=qk_l2norm)
-    _validation.tokens(q, k, v, level_scales, g, beta, normalize, axes="N")
+    _validation.flags(normalize=normalize, qk_l2norm=qk_l2norm, all_buckets=all_buckets)
+    inputs = (q, k, v, level_scales, g, beta)
+    buckets, lengths = _checked_state(state, inputs, slots, normalize, backend, axes="N")
+    options = (_validation.scale(scale), normalize, qk_l2norm)
+    if not all_buckets or lengths is None:
+        return _decoded(_ops.decode, buckets, lengths, inputs, slots, *options, backend)
+    one = tuple(x if x is None else x.unsqueeze(1) for x in inputs)
+    o = _decoded(_ops.decode_steps, buckets, lengths, one, slots, None, 1, *options, True, backend)
+    return o.squeeze(1)
+
+
+def decode_steps(
+    state: Tensor | FenwickState,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    level_scales: Tensor | None = None,
+    *,
+    advance: int | Tensor | None = None,
+    g: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    normalize: bool = False,
+    qk_l2norm: bool = False,
+    slots: Tensor | None = None,
+    all_buckets: bool = False,
+    backend: Backend = "auto",
+) -> Tensor:
+    """The outputs [N,W,H,V] of W tokens a row, up to 16. `state` moves on in place by the first `advance`.
+
+    `advance` is an int or an int tensor [N], from 0 to W, and None means W. So 0 verifies a draft and writes
+    nothing. The other arguments are those of `decode_step`, with a W axis after N.
+    """
+    q, k, v = _autocast(q, k, v)
+    _validation.flags(normalize=normalize, qk_l2norm=qk_l2norm, all_buckets=all_buckets)
+    inputs = (q, k, v, level_scales, g, beta)
+    buckets, lengths = _checked_state(state, inputs, slots, normalize, backend, axes="N,W")
+    options = (*_validation.advance(advance, q), _validation.scale(scale), normalize, qk_l2norm, all_buckets)
+    return _decoded(_ops.decode_steps, buckets, lengths, inputs, slots, *options, backend)
+
+
+def _checked_state(
+    state: object, inputs: tuple[Any, ...], slots: Tensor | None, normalize: bool, backend: str, axes: str
+) -> tuple[Tensor, Tensor | None]:
+    """Check the arguments of decoding, and return the state as buckets [rows,L,H,K,V] and lengths."""
+    q, k, v, level_scales, g, beta = inputs
+    _validation.tokens(q, k, v, level_scales, g, beta, normalize, axes)
     rows = _validation.slots(slots, q)
     if level_scales is None:
         buckets, lengths = _validation.flat_state("state", state, rows, q, v, normalize).unsqueeze(1), None
@@ -147,14 +194,16 @@ def decode_step(
         checked = _validation.fenwick_state("state", state, rows, q, v, level_scales)
         buckets, lengths = checked.buckets, checked.lengths
     _validation.writable(buckets, lengths)
-    _validation.backend(backend, None, q, v, level_scales, g, beta)
-    inputs = (q, k, v, level_scales, g, beta)
-    rest = (slots, _validation.scale(scale), normalize, qk_l2norm, backend)
+    _validation.backend(backend, None, q, v, level_scales, None, beta)  # No gate is beyond these kernels.
+    return buckets, lengths
+
+
+def _decoded(op: Any, buckets: Tensor, lengths: Tensor | None, inputs: tuple[Any, ...], *rest: Any) -> Tensor:
     tracked = [x for x in inputs if x is not None and x.requires_grad] if torch.is_grad_enabled() else []
     if not tracked:
-        return _ops.decode(buckets, lengths, *inputs, *rest)
+        return op(buckets, lengths, *inputs, *rest)
     with torch.no_grad():
-        o = _ops.decode(buckets, lengths, *inputs, *rest)
+        o = op(buckets, lengths, *inputs, *rest)
     return _ops.refuse_gradient(o, tracked)
 
 

@@ -122,6 +122,24 @@ class Decode(Operator):
 
 
 @dataclass(frozen=True)
+class DecodeSteps(Decode):
+    width: int = 8
+    counts: bool = False  # `advance` is a tensor
+    all_buckets: bool = False
+
+    def tokens(self, *rows: int) -> Tensors:
+        return super().tokens(*rows, self.width)
+
+    def inputs(self) -> Tensors:
+        return super().inputs() | {"advance": _empty(self.shape.B, dtype=torch.int32, given=self.counts)}
+
+    def passes(self, x: Tensors) -> Passes:
+        options = self.options() | {"most": self.width, "all_buckets": self.all_buckets}
+        o = import_module("chunked_attn_kernels").decode_steps(*x.values(), **options)
+        yield "forward", [*x.values(), o]
+
+
+@dataclass(frozen=True)
 class Convolution(Call):
     B: int
     T: int

@@ -4,7 +4,7 @@ import torch
 
 from ..harness.shapes import LONG, PAPER, SERVING, SQUARE, Shape
 from ..harness.variant import Gate, Variant, variant_names
-from .calls import Call, Convolution, ConvolutionStep, Decode, GatedNorm, Training
+from .calls import Call, Convolution, ConvolutionStep, Decode, DecodeSteps, GatedNorm, Training
 
 WIDE = Shape(B=2, T=16384, G=6, H=6, K=192, V=384, L=15)  # the paper's Gated DeltaNet
 ODD = Shape(B=3, T=5001, G=3, H=6, K=97, V=24, L=5)
@@ -23,6 +23,9 @@ def _cases() -> dict[str, Call]:
         cases |= {f"{name}/{variant}": Training(variant, shape) for name, shape in shapes.items()}
         _, delta, levels = Variant.named(variant)
         cases[f"decode/{variant}"] = Decode(variant, SERVING, slots=levels, qk_l2norm=delta)
+    for variant in variant_names(Gate.HEAD, Gate.CHANNEL):
+        delta = Variant.named(variant).delta
+        cases[f"steps/{variant}"] = DecodeSteps(variant, SERVING, slots=True, counts=True, qk_l2norm=delta)
     for variant in variant_names(Gate.HEAD):
         largest = LARGEST._replace(K=256) if Variant.named(variant).delta else LARGEST
         calls = {
@@ -43,6 +46,10 @@ def _cases() -> dict[str, Call]:
             ),
             "decode_odd": Decode(variant, ODD, dtype=torch.float16, slots=True, fused=True),
             "decode_largest": Decode(variant, largest, dtype=torch.float32),
+            "steps_odd": DecodeSteps(
+                variant, ODD, dtype=torch.float16, width=3, all_buckets=True, fused=True
+            ),
+            "steps_largest": DecodeSteps(variant, largest, dtype=torch.float32, width=16),
             "decode_many": Decode(variant, MANY),
         }
         cases |= {f"{name}/{variant}": call for name, call in calls.items()}
@@ -52,6 +59,7 @@ def _cases() -> dict[str, Call]:
         "odd/normalize": Training("gated", ODD, normalize=True, qk_l2norm=True, packed=7, states=True),
         "odd/bidirectional": Training("linear", ODD, causal=False, normalize=True, qk_l2norm=True, packed=7),
         "decode/normalize": Decode("gated", SERVING, normalize=True),
+        "steps/normalize": DecodeSteps("gated", SERVING, normalize=True),
         "layers/conv": Convolution(2, 16384, 3328, fused=True),
         "layers/conv_packed": Convolution(3, 5001, 1001, packed=7, history=True, dtype=torch.float16),
         "layers/conv_huge": Convolution(1, 2**20, 4096, history=True, dtype=torch.float32),
@@ -79,6 +87,8 @@ DEFAULT = [
     "fp32/gated",
     "decode/normalize",
     "decode/log_gated_delta",
+    "steps/normalize",
+    "steps/log_gated_delta",
     "layers/conv",
     "layers/conv_packed",
     "layers/conv_step",

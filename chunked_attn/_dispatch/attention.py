@@ -71,8 +71,8 @@ def _condition_backward(probe: Named, options: Named) -> tuple[str, ...]:
 
 
 def _condition_decode(probe: Named, options: Named) -> tuple[str, ...]:
-    _condition_inputs(probe, options, probe["state"], length=1)
-    if probe["lengths"] is not None:
+    _condition_inputs(probe, options, probe["state"], length=probe["q"].shape[1:-2].numel())
+    if probe["lengths"] is not None and not options.get("all_buckets"):
         _empty_unused_buckets(probe["state"], probe["lengths"].tolist())
     return ()
 
@@ -132,7 +132,15 @@ DECODE = Pass(
     lead="q",
     results=("output",),
     mutated=("state", "lengths"),
-    beyond_kernels=_beyond_kernels(first=2),
+    beyond_kernels=lambda state, lengths, q, k, v, level_scales, g, beta, *_: _limits.beyond_kernels(
+        q, v, None, beta
+    ),
     tolerance=_TOLERANCE,
     condition=_condition_decode,
+)
+DECODE_STEPS = replace(
+    DECODE,
+    name="decode_steps",
+    tensors=DECODE.tensors | dict.fromkeys(_PER_TOKEN, "BT") | {"advance": "N"},
+    probe_length=lambda options: _limits.MAX_STEPS,
 )

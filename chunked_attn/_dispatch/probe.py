@@ -16,6 +16,7 @@ from .passes import Named, Pass, Tensors
 # Tokens already seen: in mid-chunk, none, just before a merge of many levels, and between merges.
 _LENGTHS = (77, 0, 256, 6)
 _SLOTS = (2, -1, 0, 1)
+_ADVANCE = (11, 3, 16, 0)
 # A stride of 0 stays, as in an expanded gradient, except in these: equal tokens would hide a misplaced one.
 _DISTINCT = ("q", "k", "v", "x")
 
@@ -48,7 +49,8 @@ def like(pass_: Pass, tensors: Tensors, length: int) -> Named:
     rows = len(_SLOTS) if "slots" in given else 4 if packed else 2
     sizes = {"B": 1 if packed else rows, "T": length, "N": rows}
     # When packed: a sequence shorter than a convolution, an empty one, a short one, a long one, and padding.
-    indices = {"cu_seqlens": (0, 2, 2, 13, length - 3), "lengths": _LENGTHS[:rows], "slots": _SLOTS}
+    cu_seqlens = (0, 2, 2, 13, length - 3)
+    indices = {"cu_seqlens": cu_seqlens, "lengths": _LENGTHS[:rows], "slots": _SLOTS, "advance": _ADVANCE}
 
     def small(name: str, x: Tensor) -> Tensor:
         axes = pass_.tensors[name]

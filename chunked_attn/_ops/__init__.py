@@ -4,10 +4,11 @@ Exported programs hold their schemas, so an op may be added but none changed. Th
 op runs, so such a program is not tied to the machine that traced it.
 """
 
-from .attention import backward, decode, forward, refuse_gradient
+from .attention import backward, forward
 from .cached_softmax import cached_packed_softmax, cached_softmax
 from .choice import attend
 from .conv import conv, conv_step
+from .decoding import decode, decode_steps, refuse_gradient
 from .norm import gated_norm
 from .packed_softmax import packed_softmax
 
@@ -19,6 +20,7 @@ __all__ = [
     "conv",
     "conv_step",
     "decode",
+    "decode_steps",
     "forward",
     "gated_norm",
     "packed_softmax",

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from .. import _dispatch, _validation
-from .define import FIRST_DERIVATIVES_ONLY, Gradient, define, no_gradient
+from .define import FIRST_DERIVATIVES_ONLY, Gradient, define
 
 
 def scale_or_default(scale: float | None, q: Tensor) -> float:
@@ -142,64 +142,3 @@ forward, backward = _define_passes("forward", "backward", capturable=True)
 # The PyTorch path copies between host and device, which a CUDA graph cannot hold. The tag that says so is
 # fixed for an op, so torch.compile gets these twins where that path will run.
 uncaptured_forward, _ = _define_passes("_uncaptured_forward", "_uncaptured_backward", capturable=False)
-
-
-def _decode(
-    state: Tensor,
-    lengths: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    level_scales: Tensor | None,
-    g: Tensor | None,
-    beta: Tensor | None,
-    slots: Tensor | None,
-    scale: float | None,
-    normalize: bool,
-    qk_l2norm: bool,
-    backend: str,
-) -> Tensor:
-    """One token's output. `state` [N,L,H,K,V] and `lengths` advance in place."""
-    _validation.host_positions(None, lengths, 1)
-    _validation.host_slots(slots, state.shape[0])
-    # Autograd cannot see a kernel's writes, and must not go on to use a state that it saved earlier.
-    torch.autograd.graph.increment_version((state,) if lengths is None else (state, lengths))
-    return _dispatch.run(
-        _dispatch.DECODE,
-        backend,
-        (state, lengths, q, k, v, level_scales, g, beta, slots),
-        scale=scale_or_default(scale, q),
-        normalize=normalize,
-        qk_l2norm=qk_l2norm,
-    )
-
-
-_NO_DECODE_GRADIENT = no_gradient(
-    "decode_step has no gradient. To train on single tokens, call linear_attention or "
-    "log_linear_attention with initial_state; to generate, use torch.no_grad()"
-)
-decode = define(
-    "decode",
-    _decode,
-    fake=lambda state, lengths, q, k, v, *rest: v.new_empty(v.shape),
-    gradient=_NO_DECODE_GRADIENT,
-    mutates=("state", "lengths"),
-)
-
-
-class _RefuseGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, o: Tensor, *inputs: Tensor) -> Tensor:
-        return o.clone()
-
-    @staticmethod
-    def backward(ctx: Any, do: Tensor) -> Any:
-        return _NO_DECODE_GRADIENT.differentiate(ctx, do)
-
-
-def refuse_gradient(o: Tensor, inputs: list[Tensor]) -> Tensor:
-    """`o` of a `decode` under no_grad, such that a backward pass fails instead of leaving `inputs` untrained.
-
-    torch.compile breaks its graph here. At the op's own refusal it would fail, even with no backward pass.
-    """
-    return _RefuseGradient.apply(o, *inputs)

@@ -3,13 +3,14 @@
 In reading order: `chunks` (inside a chunk, with `scalar_gate` or `channel_gate`), `nodes` (between chunks,
 with `transition`), `causal` (the loop over both, with `ends`), `layout` (which tokens are worked on
 together), `attention` (the entry points).
-`conv`, `norm` and `softmax` are the other parts of the layers.
+`step` and `steps` decode. `conv`, `norm` and `softmax` are the other parts of the layers.
 """
 
 from chunked_attn._torch_path.attention import backward, forward
 from chunked_attn._torch_path.conv import conv_backward, conv_forward, conv_step
 from chunked_attn._torch_path.norm import norm_backward, norm_forward
 from chunked_attn._torch_path.step import decode
+from chunked_attn._torch_path.steps import decode_steps
 
 __all__ = [
     "backward",
@@ -17,6 +18,7 @@ __all__ = [
     "conv_forward",
     "conv_step",
     "decode",
+    "decode_steps",
     "forward",
     "norm_backward",
     "norm_forward",

@@ -18,17 +18,57 @@ GATHER_LIMIT = 2**14
 
 
 class Token(NamedTuple):
-    """Row vectors, one a head, in the state's dtype."""
+    """Row vectors in the state's dtype, W for each head. In this file W is 1."""
 
-    q: Tensor  # [N,H,1,K]
-    k: Tensor  # [N,H,1,K]
-    v: Tensor  # [N,H,1,V]
-    level_scales: Tensor | None  # [N,H,1,L]
-    decay: Tensor | None  # [N,H,K,1], a column; [N,H,1,1] for all channels
-    beta: Tensor | None  # [N,H,1,1]
+    q: Tensor  # [N,H,W,K]
+    k: Tensor  # [N,H,W,K]
+    v: Tensor  # [N,H,W,V]
+    level_scales: Tensor | None  # [N,H,W,L]
+    decay: Tensor | None  # [N,H,K,W], columns; [N,H,1,W] for all channels
+    beta: Tensor | None  # [N,H,W,1]
 
     def rows(self, index: Tensor | slice) -> "Token":
         return Token(*(x if x is None else x[index] for x in self))  # type: ignore[arg-type]
+
+
+def prepare(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    level_scales: Tensor | None,
+    g: Tensor | None,
+    beta: Tensor | None,
+    scale: float,
+    normalize: bool,
+    qk_l2norm: bool,
+    dtype: torch.dtype,
+) -> Token:
+    """From tensors [N,W,heads,...], or [N,heads,...] for one token."""
+    count, width, heads = len(v), v.shape[1:-2].numel(), v.shape[-2]
+
+    def heads_first(x: Tensor, heads: int = heads) -> Tensor:
+        return x.to(dtype).reshape(count, width, heads, -1).transpose(1, 2)
+
+    def key_like(x: Tensor) -> Tensor:
+        x = heads_first(x, x.shape[-2])
+        x = x * inverse_norm(x) if qk_l2norm else x
+        return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], dim=1)
+
+    return Token(
+        key_like(q) * scale,
+        key_like(k),
+        F.pad(heads_first(v), (0, 1), value=1.0) if normalize else heads_first(v),
+        None if level_scales is None else heads_first(level_scales),
+        None if g is None else heads_first(g).exp().mT,
+        None if beta is None else heads_first(beta),
+    )
+
+
+def finish(o: Tensor, normalize: bool, dtype: torch.dtype) -> Tensor:
+    """The outputs [N,W,H,V], from the sums [N,H,W,V] with their column for `normalize`."""
+    if normalize:
+        o = o[..., :-1] / (o[..., -1:] + EPSILON)
+    return o.transpose(1, 2).to(dtype).contiguous()
 
 
 def _advance(bucket: Tensor, x: Token, level: int) -> Tensor:
@@ -86,7 +126,7 @@ def step_on_host(state: Tensor, lengths: Tensor | None, x: Token, slots: Tensor 
     return o
 
 
-def _in_use_mask(position: Tensor, levels: int) -> Tensor:
+def in_use_mask(position: Tensor, levels: int) -> Tensor:
     """`_in_use` for positions [N], as [N,L,1,1,1]."""
     shifted = position[:, None] >> torch.arange(levels - 1, device=position.device)
     first = torch.ones_like(position[:, None], dtype=torch.bool)
@@ -101,11 +141,11 @@ def _step_all(old: Tensor, position: Tensor | None, x: Token) -> Tensor:
         return _advance(old[:, 0], x, 0)
     level = torch.arange(levels, device=old.device).view(-1, 1, 1, 1)
     target = level_of(position & -position, levels).view(-1, 1, 1, 1, 1)
-    new = torch.where(_in_use_mask((position - 1).clamp(min=0), levels), old, 0)
+    new = torch.where(in_use_mask((position - 1).clamp(min=0), levels), old, 0)
     merged = torch.where(level <= target, new, 0).sum(1, keepdim=True)
     new = torch.where(level == target, merged, torch.where(level > target, new, 0))
     parts = torch.stack([_advance(new[:, i], x, i) for i in range(levels)], dim=1)
-    used = _in_use_mask(position, levels)
+    used = in_use_mask(position, levels)
     old.copy_(torch.where(used, new, torch.where(level < target, 0, old)))
     return torch.where(used, parts, 0).sum(1)
 
@@ -148,24 +188,6 @@ def decode(
     """The output [N,H,V] for one more token. Updates `state` [pool,L,H,K,V] and `lengths`."""
     if not (v.numel() and len(state)):
         return v.new_zeros(v.shape)
-    dtype, heads = state.dtype, v.shape[1]
-
-    def key_like(x: Tensor) -> Tensor:
-        x = x.to(dtype)
-        x = x * inverse_norm(x) if qk_l2norm else x
-        return x.unsqueeze(2).expand(-1, -1, heads // x.shape[1], -1).flatten(1, 2).unsqueeze(2)
-
-    values = v.to(dtype).unsqueeze(2)
-    token = Token(
-        key_like(q) * scale,
-        key_like(k),
-        F.pad(values, (0, 1), value=1.0) if normalize else values,
-        None if level_scales is None else level_scales.to(dtype).unsqueeze(2),
-        None if g is None else g.to(dtype).exp().reshape(len(v), heads, -1, 1),
-        None if beta is None else beta.to(dtype)[..., None, None],
-    )
+    token = prepare(q, k, v, level_scales, g, beta, scale, normalize, qk_l2norm, state.dtype)
     step = step_on_host if state.device.type == "cpu" else step_masked
-    o = step(state, lengths, token, slots).squeeze(2)
-    if normalize:
-        o = o[..., :-1] / (o[..., -1:] + EPSILON)
-    return o.to(v.dtype).contiguous()
+    return finish(step(state, lengths, token, slots), normalize, v.dtype).squeeze(1)

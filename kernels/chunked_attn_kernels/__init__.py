@@ -4,7 +4,8 @@ routes/ lists the launches of each pass, and docs/kernels.md explains them.
 """
 
 from .attention import backward, empty_kept, forward
-from .decode import decode
+from .decoding.step import decode
+from .decoding.steps import decode_steps
 from .launch import INTERPRETED, intercepted
 from .settings import current_settings, override, restored, written_settings
 
@@ -13,6 +14,7 @@ __all__ = [
     "backward",
     "current_settings",
     "decode",
+    "decode_steps",
     "empty_kept",
     "forward",
     "intercepted",

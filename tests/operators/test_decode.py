@@ -9,7 +9,9 @@ from helpers import (
     assert_close,
     attend,
     in_fp64,
+    in_use,
     make_call,
+    make_decode_call,
     step_arguments,
     tokens,
     tolerance,
@@ -30,27 +32,6 @@ def backend(request, monkeypatch):
     if request.param == "torch-by-row":
         monkeypatch.setattr(step, "GATHER_LIMIT", 0)
     return request.param.partition("-")[0]
-
-
-def in_use(lengths, levels):
-    """[N,L]: the levels at which each row's last token sees anything."""
-    used = torch.zeros(len(lengths), levels, dtype=torch.bool)
-    for row, length in enumerate(lengths.tolist()):
-        last = max(length - 1, 0)
-        for s in [last] + [last ^ (1 << bit) for bit in range(63) if last >> bit & 1]:
-            used[row, min((last ^ s).bit_length(), levels - 1)] = True
-    return used.to(lengths.device)
-
-
-def make_decode_call(variant, device, **options):
-    """A call whose initial state could have come from real tokens."""
-    call = make_call(variant, device, **options)
-    state = call["initial_state"]
-    if isinstance(state, FenwickState):
-        state.buckets[~in_use(state.lengths, state.buckets.shape[1])] = 0
-    elif options.get("normalize"):
-        state[..., -1].abs_()
-    return call
 
 
 def decode_all(state, call, **options):

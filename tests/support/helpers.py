@@ -85,6 +85,27 @@ def make_call(
     return {name: x.to(device) for name, x in call.items()} | options
 
 
+def in_use(lengths, levels):
+    """[N,L]: the levels at which each row's last token sees anything."""
+    used = torch.zeros(len(lengths), levels, dtype=torch.bool)
+    for row, length in enumerate(lengths.tolist()):
+        last = max(length - 1, 0)
+        for s in [last] + [last ^ (1 << bit) for bit in range(63) if last >> bit & 1]:
+            used[row, min((last ^ s).bit_length(), levels - 1)] = True
+    return used.to(lengths.device)
+
+
+def make_decode_call(variant, device, **options):
+    """A call whose initial state could have come from real tokens."""
+    call = make_call(variant, device, **options)
+    state = call["initial_state"]
+    if isinstance(state, FenwickState):
+        state.buckets[~in_use(state.lengths, state.buckets.shape[1])] = 0
+    elif options.get("normalize"):
+        state[..., -1].abs_()
+    return call
+
+
 def tokens(call, span, rows=slice(None)):
     """The call on some of its tokens."""
     return {name: x[rows, span] if name in PER_TOKEN else x for name, x in call.items()}

@@ -1,0 +1,156 @@
+"""A few tokens a row. All get their output, and the state moves on by the first few of them.
+
+The tokens are first worked through without the state. What they do to any bucket S is then a few products:
+
+    token i reads  queries[i] S        the state becomes  decay · S + writes (values − erases S)
+
+On a CPU each level takes only the rows that use it. A GPU takes all rows, and masks choose what is kept.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from chunked_attn import _rows
+from chunked_attn._torch_path.common import level_of
+from chunked_attn._torch_path.step import Token, finish, in_use_mask, prepare
+
+Index = Tensor | slice
+
+
+class Update(NamedTuple):
+    """What the tokens that a row moves on by do to a bucket. The others' entries are zero."""
+
+    decay: Tensor | None  # [N,H,K,1], or [N,H,1,1] for all channels
+    writes: Tensor  # [N,H,K,W]: each token's beta · k, after the transitions of the later ones
+    erases: Tensor | None  # [N,H,W,K]: each key, decayed from the start
+
+    def apply(self, rows: Index, bucket: Tensor, values: Tensor) -> Tensor:
+        if self.erases is not None:
+            values = values - self.erases[rows] @ bucket
+        new = self.writes[rows] @ values
+        return new.add_(bucket) if self.decay is None else new.addcmul_(self.decay[rows], bucket)
+
+
+def _without_state(x: Token, positions: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Update]:
+    """The outputs [N,H,W,V] from an empty state, the queries [N,H,W,K] that read a bucket, and the update.
+
+    Each token takes slices that end with itself, so that not even a NaN reaches an earlier one.
+    """
+    width = x.v.shape[2]
+    from_start = None if x.decay is None else x.decay.cumprod(-1).mT
+    queries, erases = (x.q.clone(), x.k) if from_start is None else (x.q * from_start, x.k * from_start)
+    writes = x.k.clone() if x.beta is None else x.k * x.beta  # [N,H,W,K]
+    kept_writes, o = torch.zeros_like(writes), torch.empty_like(x.v)
+    weights = None
+    if x.level_scales is not None:
+        levels = level_of(positions[:, None, :, None] ^ positions[:, None, None], x.level_scales.shape[-1])
+        weights = x.level_scales.gather(-1, levels.expand(-1, x.v.shape[1], -1, -1))  # [N,H,W,W]
+    for i in range(width):
+        now, earlier, so_far = slice(i, i + 1), writes[:, :, :i], writes[:, :, : i + 1]
+        if x.decay is not None:
+            earlier.mul_(x.decay[..., now].mT)
+        if x.beta is not None:
+            earlier.addcmul_(earlier @ x.k[:, :, now].mT, writes[:, :, now].neg())
+        scores = x.q[:, :, now] @ so_far.mT  # [N,H,1,i+1]
+        if x.beta is not None:
+            queries[:, :, now] -= scores @ erases[:, :, : i + 1]
+        if weights is not None:
+            scores = scores * weights[:, :, now, : i + 1]
+        o[:, :, now] = scores @ x.v[:, :, : i + 1]
+        last = (counts == i + 1).view(-1, 1, 1, 1)
+        kept_writes[:, :, : i + 1] = torch.where(last, so_far, kept_writes[:, :, : i + 1])
+
+    taken = (torch.arange(width, device=counts.device) < counts[:, None])[:, None, :, None]
+    decay = None if x.decay is None else torch.where(taken.mT, x.decay, 1).prod(-1, keepdim=True)
+    return (
+        o,
+        queries,
+        Update(decay, kept_writes.mT, None if x.beta is None else torch.where(taken, erases, 0)),
+    )
+
+
+def _known_true(flags: Tensor) -> bool:
+    """Whether all are true, where finding out costs no wait."""
+    return flags.is_cpu and bool(flags.all())
+
+
+def _keep(flags: Tensor, x: Tensor) -> Tensor:
+    return x if _known_true(flags) else _rows.keep(flags, x)
+
+
+def _among(wanted: Tensor) -> Index:
+    """Rows that include the wanted ones."""
+    return wanted.nonzero()[:, 0] if wanted.is_cpu and not wanted.all() else slice(None)
+
+
+def _store(pool: Tensor, slots: Tensor, flags: Tensor, values: Tensor) -> None:
+    if _known_true(flags):
+        pool.index_copy_(0, slots, values)
+    else:
+        _rows.put(pool, torch.where(flags, slots, -1), values)
+
+
+def decode_steps(
+    state: Tensor,
+    lengths: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    level_scales: Tensor | None,
+    g: Tensor | None,
+    beta: Tensor | None,
+    slots: Tensor | None,
+    advance: Tensor | None,
+    *,
+    most: int,
+    scale: float,
+    normalize: bool,
+    qk_l2norm: bool,
+    all_buckets: bool,
+) -> Tensor:
+    """The outputs [N,W,H,V]. Each row moves on by its entry of `advance` up to `most`, or by `most`."""
+    if not (v.numel() and len(state)):
+        return v.new_zeros(v.shape)
+    (count, width), (pool, levels), device = v.shape[:2], state.shape[:2], v.device
+    x = prepare(q, k, v, level_scales, g, beta, scale, normalize, qk_l2norm, state.dtype)
+    index = torch.arange(count, device=device) if slots is None else slots.long()
+    active = (index >= 0) & (index < pool)
+    counts = active * (most if advance is None else advance.clamp(0, most))
+    first = torch.zeros_like(index) if lengths is None else _rows.take(lengths, index).clamp(min=0)
+    steps = torch.arange(width, device=device)
+    positions, previous, last = first[:, None] + steps, (first - 1).clamp(min=0), first + counts - 1
+    o, queries, update = _without_state(x, positions, counts)
+
+    # By token i, all buckets below `joined[:, i]` have merged into that one. `target` is the last such level.
+    joined, target = level_of(positions ^ previous[:, None], levels), level_of(last ^ previous, levels)
+    token_levels = torch.where(steps < counts[:, None], level_of(positions ^ last[:, None], levels), -1)
+    used = active[:, None].expand(-1, levels)
+    if not all_buckets and levels > 1:
+        used = used & in_use_mask(previous, levels).flatten(1)
+    moves, merged = counts > 0, None
+    for level in range(levels):
+        rows = _among(used[:, level] | moves & (level <= target))
+        if not len(places := index[rows]):
+            continue
+        bucket = state[rows, level] if slots is None else _rows.take(state[:, level], places)
+        bucket = _keep(used[rows, level], bucket)
+        seen = queries[rows] @ bucket
+        if x.level_scales is not None:
+            read_at = joined[rows].clamp(min=level)[:, None, :, None].expand(-1, seen.shape[1], -1, -1)
+            seen *= x.level_scales[rows].gather(-1, read_at)
+        o[rows] += _keep(used[rows, level], seen)
+        if most == 0:
+            continue
+        if levels > 1 and not _known_true(above := level > target[rows]):
+            merged = state.new_zeros(count, *state.shape[2:]) if merged is None else merged
+            merged[rows] += bucket
+            gathered = _keep(level == target[rows], merged[rows])
+            bucket = torch.where(above.view(-1, 1, 1, 1), bucket, gathered)
+        values = torch.where((token_levels[rows] == level)[:, None, :, None], x.v[rows], 0)
+        changes = (moves & (used[:, level] | (level <= target)))[rows]
+        _store(state[:, level], places, changes, update.apply(rows, bucket, values))
+    if lengths is not None and most > 0:
+        _store(lengths, index, moves, first + counts)
+    return _keep(active, finish(o, normalize, v.dtype))

@@ -1,0 +1,1 @@
+"""Decoding: one token a row (step.py), or a few (steps.py), with the state updated in place."""
