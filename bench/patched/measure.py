@@ -40,7 +40,14 @@ Work = Callable[[], list[Tensor]]
 def stock(model: torch.nn.Module) -> Iterator[None]:
     """transformers' own PyTorch functions, which it passes over if fla is installed, even on a CPU."""
     module = sys.modules[type(model).__module__]
-    prefixes = ("torch_chunk_", "torch_recurrent_", "causal_conv1d_", "mamba2_")
+    prefixes = (
+        "torch_chunk_",
+        "torch_recurrent_",
+        "chunk_kimi_",
+        "recurrent_kimi_",
+        "causal_conv1d_",
+        "mamba2_",
+    )
     plain = {name: inspect.unwrap(value) for name, value in vars(module).items() if name.startswith(prefixes)}
     if any(isinstance(value, functools.partial) for value in plain.values()):
         raise RuntimeError("the model is still patched")

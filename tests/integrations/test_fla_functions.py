@@ -1,5 +1,6 @@
 """The fla names against fla-core's own signatures and naive functions."""
 
+import functools
 import importlib
 import inspect
 from itertools import pairwise
@@ -37,6 +38,8 @@ def pick(x, names):
 
 def required(function, x):
     parameters = inspect.signature(function).parameters
+    if function.__name__ in ("chunk_gla", "chunk_kda", "fused_recurrent_kda"):
+        x = x | {"g": x["g"][..., None] * torch.rand(K)}
     return {key: x[key] for key, p in parameters.items() if p.default is p.empty and key != "kwargs"}
 
 
@@ -172,6 +175,49 @@ def test_gated_delta_rule_from_raw_inputs_packed_with_grouped_heads(prefix):
     assert_same(got, (torch.cat(o, 1), torch.cat(states)), x)
 
 
+@pytest.mark.parametrize("prefix", PREFIXES)
+@pytest.mark.parametrize("T", [1, 70])
+@pytest.mark.parametrize(("operator", "gates"), [("gla", "g"), ("kda", "g beta")])
+def test_a_gate_for_each_channel(prefix, T, operator, gates):
+    x = pick(
+        inputs(T) | {"g": (-(torch.rand(2, T, H, K) ** 4)).requires_grad_()}, f"q k v {gates} initial_state"
+    )
+    (*tokens, state), ours = x.values(), getattr(fla, f"{prefix}_{operator}")
+    want = theirs(operator, f"naive_recurrent_{operator}")(
+        *tokens, initial_state=state, output_final_state=True
+    )
+    assert_same(ours(*tokens, initial_state=state, output_final_state=True), want, x)
+    with torch.no_grad():
+        o, final = ours(*tokens, initial_state=state.mT, output_final_state=True, state_v_first=True)
+    assert_close(o, want[0], 1e-5)
+    assert_close(final, want[1].mT, 1e-5)
+
+
+@pytest.mark.parametrize("prefix", PREFIXES)
+@pytest.mark.parametrize("bound", [{}, {"lower_bound": -3.0}], ids=str)
+@pytest.mark.parametrize("parameters", ["", "A_log dt_bias"])
+def test_kda_from_raw_inputs_packed_with_grouped_heads(prefix, bound, parameters):
+    from fla.ops.kda.gate import naive_kda_gate, naive_kda_lowerbound_gate
+
+    x = inputs(20, B=1) | {"q": torch.randn(1, 20, 2, K), "k": torch.randn(1, 20, 2, K)}
+    x |= {"g": torch.randn(1, 20, H, K) - 2, "A_log": torch.randn(H), "dt_bias": torch.randn(H * K)}
+    x = {name: value.requires_grad_() for name, value in pick(x, f"q k v g beta {parameters}").items()}
+    flags = "use_qk_l2norm_in_kernel use_gate_in_kernel use_beta_sigmoid_in_kernel allow_neg_eigval"
+    options = dict.fromkeys(flags.split(), True) | bound
+    got = getattr(fla, f"{prefix}_kda")(**x, **options, cu_seqlens=torch.tensor([0, 7, 20]))[0]
+    g = (naive_kda_lowerbound_gate if bound else naive_kda_gate)(**pick(x, f"g {parameters}"), **bound)
+    q, k = (F.normalize(x[name], dim=-1).repeat_interleave(2, 2) for name in "qk")
+    documents = zip(*(t.split([7, 13], 1) for t in (q, k, x["v"], g, 2 * x["beta"].sigmoid())), strict=True)
+    want = torch.cat([theirs("kda", "naive_recurrent_kda")(*document)[0] for document in documents], 1)
+    assert_same([got], [want], x)
+
+
+def test_the_recurrent_gated_delta_rule_adds_its_two_gates():
+    x = pick(inputs(9), "q k v g beta") | {"gk": (-torch.rand(2, 9, H, K)).requires_grad_()}
+    want = theirs("kda", "naive_recurrent_kda")(**pick(x, "q k v beta"), g=x["gk"] + x["g"][..., None])
+    assert_same(fla.fused_recurrent_gated_delta_rule(**x)[:1], want[:1], x)
+
+
 @pytest.mark.parametrize("operator", ["delta_rule", "gated_delta_rule"])
 def test_beta_is_one_by_default_and_states_may_be_bf16(operator):
     x = {name: value.bfloat16() for name, value in pick(inputs(), "q k v initial_state").items()}
@@ -190,15 +236,14 @@ def test_q_and_k_may_have_another_dtype_than_v(name, qk):
     function, x = getattr(fla, name), inputs(5) | {"level_scales": torch.ones(2, 5, H, 3)}
     x = required(function, x | {"q": x["q"].abs().to(qk), "k": x["k"].abs().to(qk), "v": x["v"].half()})
     got, want = function(**x)[0], function(**{key: value.double() for key, value in x.items()})[0]
-    like = "v" if name in ("fused_recurrent_gated_delta_rule", "chunk_log_linear_attn") else "q"
+    like_v = ["fused_recurrent_gated_delta_rule", "chunk_log_linear_attn", "chunk_gla", "fused_recurrent_kda"]
+    like = "v" if name in like_v else "q"
     assert got.dtype == x[like].dtype
     assert_close(got, want, torch.finfo(got.dtype).eps * 2 + 1e-6)
     assert_close(*(torch.autograd.grad(o.sum(), x["v"])[0] for o in (got, want)), 1e-3)
 
 
-UNSUPPORTED = (
-    "reverse out gk gv cp_context return_intermediate_states disable_recompute use_graph max_num_seqs"
-)
+UNSUPPORTED = "reverse out gv cp_context return_intermediate_states disable_recompute use_graph max_num_seqs"
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -214,6 +259,7 @@ def test_bad_values_are_refused_by_name():
     from fla.ops.log_linear_attn.chunk import LogLinearAttentionState
 
     q, k, v, g, beta, state = inputs(3).values()
+    raw_kda = functools.partial(fla.chunk_kda, q, k, v, k, beta, use_gate_in_kernel=True)
     with pytest.raises(NotImplementedError, match="LogLinearAttentionState"):
         fla.chunk_log_linear_attn(q, k, v, g, q, LogLinearAttentionState(*[state] * 7))
     for message, call in {
@@ -225,6 +271,11 @@ def test_bad_values_are_refused_by_name():
             q, k, v, g, beta, use_gate_in_kernel=True
         ),
         "allow_neg_eigval": lambda: fla.chunk_gated_delta_rule(q, k, v, g, beta, allow_neg_eigval=True),
+        r"g must have shape \[B,T,H,K": lambda: fla.chunk_gla(q, k, v, g),
+        "gk must have shape": lambda: fla.fused_recurrent_gla(q, k, v, g),
+        "needs a lower_bound": lambda: raw_kda(safe_gate=True),
+        "lower_bound must be below 0": lambda: raw_kda(lower_bound=5),
+        "dt_bias must have H·K = 32": lambda: raw_kda(dt_bias=g[0, 0]),
     }.items():
         with pytest.raises(ValueError, match=message):
             call()

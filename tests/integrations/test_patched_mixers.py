@@ -40,12 +40,15 @@ def in_pieces(model, tokens, sizes, mask=None):
 
 
 @pytest.mark.parametrize(
-    ("name", "changes"), [*((name, {}) for name in PATCHABLE), ("mamba2", {"use_bias": True})], ids=str
+    ("name", "changes"),
+    [(name, {"index_kpool": 1} if name == "glm5_next" else {}) for name in PATCHABLE]
+    + [("mamba2", {"use_bias": True})],
+    ids=str,
 )
 @torch.no_grad()
 def test_padding_anywhere_is_as_if_absent(name, changes):
     model, tokens, real = build(name, **changes), random_tokens(*MASK.shape), MASK.bool()
-    if changes:
+    if "use_bias" in changes:
         for mixer in mixers(model):
             mixer.in_proj.bias.normal_()
     with stock(model):
@@ -53,6 +56,20 @@ def test_padding_anywhere_is_as_if_absent(name, changes):
     patch(name)
     for sizes in (PIECES, [12]):
         assert_close(in_pieces(model, tokens, sizes, MASK)[real], want, 1e-5)
+
+
+@torch.no_grad()
+def test_pools_of_keys_skip_padding_or_warn():
+    model, tokens, mask = build("glm5_next"), random_tokens(1, 12), MASK[:1]
+    patch("glm5_next")
+    if "deepseek_sparse_attention" in model.config.text_config.layer_types:  # 5.17
+        with pytest.warns(UserWarning, match="index_kpool.*pad on the left"):
+            model(tokens, attention_mask=mask)
+    else:
+        real = mask.bool()
+        assert_close(
+            model(tokens, attention_mask=mask).logits[real], model(tokens[real][None]).logits[0], 1e-5
+        )
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -32,7 +32,7 @@ from tiny_models import (
 from bench.patched.measure import stock
 from chunked_attn.integrations.transformers import _models, patch, unpatch
 
-CLASSES = ("Model", "LM", "Mixer", "MambaLayer", "GatedDeltaNet")
+CLASSES = ("Model", "LM", "Mixer", "MambaLayer", "GatedDeltaNet", "Attention")
 
 
 @pytest.fixture(autouse=True)
@@ -100,7 +100,7 @@ def test_beams_and_static_caches_match_stock(name, options):
 
 
 @pytest.mark.skipif(not hasattr(transformers.Cache, "get_recurrent_states_to_keep"), reason="needs rollback")
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, "kimi_linear"])
 def test_assisted_decoding_matches_plain_decoding(name):
     model, inputs = build(name), {"input_ids": random_tokens(1, 5).repeat(1, 3)[:, :-2]}
     patch(name)
@@ -168,7 +168,7 @@ def test_packed_documents_do_not_leak(name):
         want = logits_alone(model)
     patch(name)
     # A finished mask has no sliding window.
-    for marks in MARKS[:-1] if "sliding_attention" in model.config.layer_types else MARKS:
+    for marks in MARKS[:-1] if "sliding_attention" in model.config.get_text_config().layer_types else MARKS:
         for use_cache in (None, True, False):
             with torch.no_grad():
                 got = model(**packed(marks), use_cache=use_cache).logits
@@ -187,7 +187,7 @@ def test_packed_rows_with_padding(name):
         torch.cat([torch.nn.functional.pad(x, sides) for sides in ((3, 0), (0, 3))])
         for x in (batch["input_ids"], batch["position_ids"], mask)
     )
-    if "indexed_attention" in model.config.layer_types:
+    if "indexed_attention" in model.config.get_text_config().layer_types:
         with pytest.raises(ValueError, match="in one row"):
             model(tokens, position_ids=positions, attention_mask=mask)
         tokens, positions, mask = tokens[:1], positions[:1], mask[:1]
@@ -206,6 +206,15 @@ def test_packed_gradients(name, checkpointing):
     if checkpointing:
         model.gradient_checkpointing_enable()
     assert_same_gradients(gradients(model, model(**collate()).loss), want)
+
+
+@torch.no_grad()
+def test_sparse_attention_chooses_its_keys_within_each_document():
+    model = build("glm5_next", index_topk=4, index_n_heads=8)
+    with stock(model):
+        want = logits_alone(model)
+    patch("glm5_next")
+    assert_close(model(**collate()).logits, want, 1e-5)
 
 
 @pytest.mark.parametrize("axes", [3, 4])
@@ -284,7 +293,9 @@ def test_unpatch_restores_everything():
     assert patch() == patch() == PATCHABLE
     changed = {key for key, value in snapshot().items() if before.get(key) is not value}
     # Four functions and two methods of two classes; Mamba-2 has a fifth function, and `mamba2` a third class.
-    assert len(changed) == 8 * len(PATCHABLE) + len(MAMBAS) + 2
+    # One more method where GLM's sparse attention knows nothing of packing.
+    sparse = not hasattr(transformers.masking_utils, "create_compression_mask")
+    assert len(changed) == 8 * len(PATCHABLE) + len(MAMBAS) + 2 + sparse
     unpatch()
     assert snapshot() == before
 

@@ -28,6 +28,15 @@ EXPERTS |= {"shared_expert_intermediate_size": 8}
 INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
 INDEXER |= {"indexer_budget": 128, "indexer_compress_ratio": 16}
 STREAMS = {"hc_count": 2, "hc_lowrank": 4}
+LATENT = {**HEADS, **MLP, "kv_lora_rank": 8, "qk_nope_head_dim": 4, "qk_rope_head_dim": 4, "v_head_dim": 4}
+LATENT |= {"layer_types": ["linear_attention", "full_attention"], "mlp_layer_types": ["dense"] * 2}
+KDA = {**LATENT, "linear_num_heads": 2, "linear_head_dim": 8}
+# Its third block reuses the keys that the second chose. It chooses all, so that rounding cannot change them.
+GLM = {**KDA, "q_lora_rank": 8, "qk_rope_head_dim": 0, "hc_mult": 2, "hc_sinkhorn_iters": 2}
+GLM |= {"index_n_heads": 2, "index_head_dim": 4, "index_kpool": 4, "index_topk": 72, "num_hidden_layers": 3}
+GLM |= {"layer_types": ["linear_attention", "full_attention", "full_attention"]}
+GLM |= {"mlp_layer_types": ["dense"] * 3, "indexer_types": ["full", "full", "shared"]}
+VISION = {"depth": 1, "hidden_size": 8, "num_heads": 2, "intermediate_size": 8, "out_hidden_size": 16}
 MAMBA = {**HEADS, **MLP, "mamba_n_heads": 4, "mamba_n_groups": 2, "mamba_d_state": 6, "mamba_chunk_size": 8}
 
 CONFIGS = {
@@ -43,6 +52,9 @@ CONFIGS = {
         {**QWEN, **EXPERTS, "num_hidden_layers": 3, "sliding_window": 12}
         | {"layer_types": ["linear_attention", "sliding_attention", "full_attention"]},
     ),
+    "kimi_linear": ("KimiLinearConfig", KDA),
+    "glm5_next": ("Glm5NextTextConfig", GLM),
+    "bailing_hybrid": ("BailingHybridConfig", {**LATENT, "head_dim": 8}),
     "mamba2": (
         "Mamba2Config",
         {"num_heads": 4, "head_dim": 8, "state_size": 6, "n_groups": 2, "chunk_size": 8},
@@ -89,7 +101,14 @@ def build(name, device="cpu", **changes):
     torch.manual_seed(0)
     config, options = CONFIGS[name]
     config = getattr(transformers, config)(**{**COMMON, **options, **changes})
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    if name == "glm5_next":  # it has no head for text alone
+        vision = {**VISION, "patch_size": 2, "projection_intermediate_size": 8}
+        config = transformers.Glm5NextConfig(text_config=config, vision_config=vision)
+        model = transformers.AutoModelForImageTextToText.from_config(
+            config, attn_implementation=changes.get("attn_implementation")
+        )
+    else:
+        model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             # Slow decays and real biases, or a wrong state would be forgotten before it showed.
@@ -97,7 +116,7 @@ def build(name, device="cpu", **changes):
                 parameter.uniform_(-3, -1)
             elif key.endswith(("dt_bias", "conv1d.weight", "conv1d.bias", ".D")):
                 parameter.normal_(0, 0.5)
-    return model.to(device)
+    return model.to(device).eval()
 
 
 def with_cache(model, cache=None):

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ... import _validation
+from ..._dtypes import wide
 from .._common import attend
 
 Result = tuple[Tensor, Tensor | None]
@@ -23,6 +24,23 @@ def extras(kwargs: dict[str, Any], *known: str) -> list[Any]:
         hint = ": inputs are always [B,T,H,…]" if "head_first" in unknown else ""
         raise TypeError(f"chunked-attn does not support the keyword argument {', '.join(unknown)}{hint}")
     return [kwargs.get(name) for name in known]
+
+
+def channel_gate(name: str, g: Tensor) -> Tensor:
+    """`g`, unless it is one value a head, which the operators would take too."""
+    if _validation.tensor(name, g).ndim != 4:
+        raise ValueError(f"{name} must have shape [B,T,H,K], got {list(g.shape)}")
+    return g
+
+
+def cooked_beta(beta: Tensor, use_sigmoid: bool, allow_neg_eigval: bool) -> Tensor:
+    """`beta` as the operators take it."""
+    beta = _validation.tensor("beta", beta)
+    if use_sigmoid:
+        return wide(beta).sigmoid() * (2 if allow_neg_eigval else 1)
+    if allow_neg_eigval:
+        raise ValueError("allow_neg_eigval doubles the sigmoid, so it needs use_beta_sigmoid_in_kernel=True")
+    return beta
 
 
 def run(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ... import _validation
 from ..._dtypes import wide
-from ._arguments import Result, extras, refuse, run
+from ._arguments import Result, channel_gate, cooked_beta, extras, refuse, run
 from ._dtypes import mixed_dtypes
 
 
@@ -90,11 +90,7 @@ def chunk_gated_delta_rule(
     chunk_size, transposed, raw_gate, A_log, dt_bias = extras(
         kwargs, "chunk_size", "transpose_state_layout", "use_gate_in_kernel", "A_log", "dt_bias"
     )
-    beta = _validation.tensor("beta", beta)
-    if use_beta_sigmoid_in_kernel:
-        beta = wide(beta).sigmoid() * (2 if allow_neg_eigval else 1)
-    elif allow_neg_eigval:
-        raise ValueError("allow_neg_eigval doubles the sigmoid, so it needs use_beta_sigmoid_in_kernel=True")
+    beta = cooked_beta(beta, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     return run(
         q, k, v, g=_decay(g, A_log, dt_bias) if raw_gate else g, beta=beta, scale=scale,
         initial_state=initial_state, output_final_state=output_final_state,
@@ -125,13 +121,18 @@ def fused_recurrent_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
 ) -> Result:
-    """As `chunk_gated_delta_rule`, with no decay and a `beta` of 1 by default."""
-    refuse(gk=gk, gv=gv)
+    """As `chunk_gated_delta_rule`, with no decay and a `beta` of 1 by default. `gk` [B,T,H,K] adds to `g`."""
+    refuse(gv=gv)
     extras(kwargs, "transpose_state_layout")
+    if use_gate_in_kernel:
+        g = _decay(g, A_log, dt_bias)
+    if gk is not None:
+        gk = channel_gate("gk", gk)
+        g = gk if g is None else wide(gk) + _validation.tensor("g", g)[..., None]
     return chunk_gated_delta_rule(
         q, k, v, g, _or_ones(beta, v), scale, initial_state, output_final_state,  # type: ignore[arg-type]
         use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, cu_seqlens,
-        use_gate_in_kernel=use_gate_in_kernel, A_log=A_log, dt_bias=dt_bias, **kwargs,
+        **kwargs,
     )  # fmt: skip
 
 
@@ -139,7 +140,7 @@ def _or_ones(beta: Tensor | None, v: Tensor) -> Tensor:
     return _validation.tensor("v", v).new_ones(v.shape[:3]) if beta is None else beta
 
 
-def _decay(g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None) -> Tensor:
+def _decay(g: Tensor | None, A_log: Tensor | None, dt_bias: Tensor | None) -> Tensor:
     if g is None or A_log is None:
         raise ValueError("use_gate_in_kernel=True needs both g and A_log")
     for name, x in (("A_log", A_log), ("dt_bias", dt_bias)):

@@ -1,4 +1,4 @@
-"""Run transformers' Gated DeltaNet and Mamba-2 models on this package, or put its layers into a Llama."""
+"""Run transformers' recurrent models on this package, and convert pretrained ones."""
 
 _NEEDS = "chunked_attn.integrations.transformers needs transformers 5.17 or later"
 _REMEDY = "pip install 'chunked-attn[transformers]'"

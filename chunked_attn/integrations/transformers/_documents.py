@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ... import _validation
 from .. import _packing
+from .._common import one_row
 
 # The argument was renamed between releases, and Mamba-2 had a name of its own.
 _CACHE_NAMES = ("past_key_values", "cache_params", "cache")
@@ -61,7 +62,7 @@ def separate(
 ) -> dict[str, Any]:
     """The arguments to use instead. They hold `cu_seq_lens_q` if, and only if, the batch is packed.
 
-    `make_mask` is one of transformers' mask builders, or None for a model without softmax layers.
+    `make_mask` is one of transformers' mask builders, or None for a model whose layers need no mask.
     """
     if isinstance(carried := arguments.get("attention_mask"), _Carried):
         arguments = {**arguments, **carried}
@@ -73,7 +74,7 @@ def separate(
     starts = _packing.find_starts(tokens, arguments, cached)
     rest = {name: value for name, value in arguments.items() if name not in _MARKS}
     if starts is None:
-        _warn_of_padding_in_ngrams(model, arguments.get("attention_mask"), tokens)
+        _warn_of_padding_that_is_read(model, arguments.get("attention_mask"), tokens)
         return _continue_positions(model, rest, tokens)
     if cached:
         raise ValueError(PACKED_WITH_CACHE)
@@ -98,6 +99,37 @@ def separate(
     return {**rest, "attention_mask": mask, "use_cache": False}
 
 
+def one_by_one(call: Callable[..., Any]) -> Callable[..., Any]:
+    """The call of a sparse attention that knows nothing of packing, made once for each document.
+
+    The keys that it chooses, and hands to later blocks, then count from each document's start.
+    """
+
+    def run(attention: Any, *args: Any, **kwargs: Any) -> Any:
+        if (bounds := kwargs.get("cu_seq_lens_q")) is None:
+            return call(attention, *args, **kwargs)
+        shared = {
+            name: x for name, x in by_name(["hidden_states"], args, kwargs).items() if name not in _MARKS
+        }
+        rows, lengths = shared["hidden_states"].shape[:2], bounds.diff().tolist()
+        pieces = {
+            name: one_row(shared.pop(name)).split(lengths, 1)
+            for name in ("hidden_states", "attention_mask", "prev_topk_indices")
+            if shared.get(name) is not None
+        }
+        results = [
+            call(attention, **shared, **{name: x[i] for name, x in pieces.items()})
+            for i in range(len(lengths))
+        ]
+        outputs, _, chosen = zip(*results, strict=True)
+        y, indices = (
+            None if x[0] is None else torch.cat(x, 1)[0].unflatten(0, rows) for x in (outputs, chosen)
+        )
+        return y, None, indices
+
+    return run
+
+
 def _continue_positions(model: Any, arguments: dict[str, Any], tokens: Tensor) -> dict[str, Any]:
     """Bamba alone counts its default positions from 0 in every call, whatever its cache holds."""
     rotary_bamba = model.config.model_type == "bamba" and model.config.attn_layer_indices
@@ -111,15 +143,24 @@ def _continue_positions(model: Any, arguments: dict[str, Any], tokens: Tensor) -
     return {**arguments, "position_ids": positions[None]}
 
 
-def _warn_of_padding_in_ngrams(model: Any, mask: object, tokens: Tensor) -> None:
-    if not getattr(model.config, "ple_layer_ids", None) or model.training or torch.compiler.is_compiling():
+def _warn_of_padding_that_is_read(model: Any, mask: object, tokens: Tensor) -> None:
+    if model.training or torch.compiler.is_compiling():
+        return
+    if getattr(model.config, "ple_layer_ids", None):
+        reader = "n-gram embeddings (ple_layer_ids)"
+    elif (
+        getattr(model.config, "index_kpool", 1) > 1
+        and "deepseek_sparse_attention" in model.config.layer_types
+    ):
+        reader = "sparse attention's pools of keys (index_kpool)"
+    else:
         return
     if isinstance(mask, Tensor) and mask.ndim == 2 and tokens.shape[1] > 1:
         real = mask != 0
         if (real[:, :-1] & ~real[:, 1:]).any():
             warnings.warn(
-                "attention_mask has padding after real tokens. The model's n-gram embeddings (ple_layer_ids) "
-                "read it, so any token that follows it will be wrong: pad on the left",
+                f"attention_mask has padding after real tokens. The model's {reader} read it, so any token "
+                "that follows it will be wrong: pad on the left",
                 stacklevel=2,
             )
 

@@ -14,6 +14,7 @@ from transformers.models.auto.configuration_auto import model_type_to_module_nam
 # Each function has a namesake in _functions/.
 _CONV = ("causal_conv1d_fn", "causal_conv1d_update")
 _DELTA = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule", *_CONV)
+_KDA = ("chunk_kimi_delta_attention", "recurrent_kimi_delta_attention", *_CONV)
 _MAMBA = ("mamba2_chunk_scan", "mamba2_selective_state_update", "mamba2_split_conv1d_scan_combined", *_CONV)
 
 
@@ -23,6 +24,7 @@ class Model(NamedTuple):
     functions: tuple[str, ...]  # the chunked operator first
     make_mask: Callable[..., Any] | None = create_causal_mask  # for its softmax layers, if it has any
     head: str | None = None  # a class that may drop keyword arguments on the way to the decoder
+    sparse: str | None = None  # a sparse attention's class, which some releases let read across documents
 
 
 # Keyed by the folder in transformers/models.
@@ -36,6 +38,16 @@ MODELS = {
     "olmo_hybrid": Model("OlmoHybridModel", "OlmoHybridGatedDeltaNet", _DELTA),
     # It has full and sliding attention, and so takes a mask for each.
     "lara_mini": Model("LaraMiniModel", "LaraMiniGatedDeltaNet", _DELTA, make_mask=create_masks_for_generate),
+    "kimi_linear": Model("KimiLinearModel", "KimiLinearDeltaAttention", _KDA),
+    # Its sparse attention takes the boundaries, and no mask.
+    "glm5_next": Model(
+        "Glm5NextTextModel",
+        "Glm5NextTextLinearAttention",
+        _KDA,
+        make_mask=None,
+        sparse="Glm5NextTextAttention",
+    ),
+    "bailing_hybrid": Model("BailingHybridModel", "BailingHybridDeltaAttention", _KDA),
     "mamba2": Model("Mamba2Model", "Mamba2Mixer", _MAMBA, make_mask=None, head="Mamba2ForCausalLM"),
     "bamba": Model("BambaModel", "BambaMixer", _MAMBA),
     "granitemoehybrid": Model("GraniteMoeHybridModel", "GraniteMoeHybridMambaLayer", _MAMBA),
@@ -46,9 +58,6 @@ MODELS = {
 
 # These have the convolution's hooks, but no operator that could be replaced.
 UNSUPPORTED = {
-    **dict.fromkeys(
-        ("kimi_linear", "glm5_next", "bailing_hybrid"), "its delta rule has a decay for each key channel"
-    ),
     **dict.fromkeys(
         ("mamba", "falcon_mamba", "jamba", "zamba"), "Mamba-1 has a decay for each element of its state"
     ),

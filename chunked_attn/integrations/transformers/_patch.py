@@ -59,6 +59,9 @@ def patch(models: str | Iterable[str] | None = None, *, backend: Backend = "auto
         _wrap(getattr(module, model.decoder), separate)
         if model.head is not None:
             _wrap(getattr(module, model.head), _documents.carry_marks)
+        if model.sparse is not None and not hasattr(module, "create_compression_mask"):
+            sparse = getattr(module, model.sparse)
+            _set(sparse, "__call__", _documents.one_by_one(_original(sparse, "__call__")))
     return names
 
 
@@ -92,7 +95,7 @@ def _problems(name: str) -> Iterable[str]:
         yield "is not in this version"
         return
     module, model = _models.module(name), MODELS[name]
-    for hook in filter(None, (model.decoder, model.mixer, model.head, *model.functions)):
+    for hook in filter(None, (model.decoder, model.mixer, model.head, model.sparse, *model.functions)):
         if not hasattr(module, hook):
             yield f"has no {hook}"
         elif hook in model.functions and (ours := _positional(getattr(_functions, hook))):

@@ -1,4 +1,4 @@
-"""Gated DeltaNet's operator."""
+"""The operator of Gated DeltaNet and of Kimi Delta Attention, which differ only in the shape of g."""
 
 from typing import Any
 
@@ -43,3 +43,7 @@ def torch_chunk_gated_delta_rule(
     return torch_recurrent_gated_delta_rule(
         query, key, value, g, beta, initial_state, output_final_state, use_qk_l2norm_in_kernel, **keywords
     )
+
+
+recurrent_kimi_delta_attention = torch_recurrent_gated_delta_rule
+chunk_kimi_delta_attention = torch_chunk_gated_delta_rule

@@ -47,7 +47,9 @@ def attend_documents(
 
 
 def zero_on_pads(gate: Tensor) -> Tensor:
-    """A gate [B,T,H] under which the padding neither decays the state nor writes to it."""
-    pads = _mixers.pads(gate.device)
+    """A gate [B,T,H] or [B,T,H,K] under which the padding neither decays the state nor writes to it."""
+    if (pads := _mixers.pads(gate.device)) is None:
+        return gate
     # Assisted decoding takes the last tokens one by one, so the gate may be shorter than the mask.
-    return gate if pads is None else gate.masked_fill(pads[:, : gate.shape[1], None], 0)
+    pads = pads[:, : gate.shape[1], None]
+    return gate.masked_fill(pads if gate.ndim == 3 else pads[..., None], 0)
