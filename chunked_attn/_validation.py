@@ -137,6 +137,19 @@ def sequences(cu_seqlens: Tensor | None, q: Tensor) -> int:
     return shape[0] - 1
 
 
+def states_after(value: object, rows: int, q: Tensor, causal: bool, output_final_state: bool) -> None:
+    if not causal:
+        raise ValueError("causal=False cannot be combined with states_after, which needs causal=True")
+    if output_final_state:
+        raise ValueError(
+            "states_after cannot be combined with output_final_state=True. For the final state, add each "
+            "sequence's length to its counts"
+        )
+    shape = _shape("states_after", value, INDICES, q.device)
+    if len(shape) != 2 or shape[0] != rows:
+        raise _wrong_shape("states_after", "N,M", (rows,), shape)
+
+
 def slots(value: Tensor | None, q: Tensor) -> int | None:
     """Check `slots`, and return the rows that the state must have: None for a pool of any size."""
     if value is None:
@@ -257,6 +270,19 @@ def host_positions(cu_seqlens: Tensor | None, lengths: Tensor | None, total: int
             raise ValueError(f"cu_seqlens must end at or before T = {total}, got {bounds[-1]}")
     if lengths is not None and lengths.is_cpu and (least := min(lengths.tolist(), default=0)) < 0:
         raise ValueError(f"the state's lengths must be at least 0, got {least}")
+
+
+def host_counts(states_after: Tensor, cu_seqlens: Tensor | None, total: int) -> None:
+    if not states_after.is_cpu:
+        return
+    lengths = [total] * len(states_after) if cu_seqlens is None else cu_seqlens.diff().tolist()
+    for n, (counts, length) in enumerate(zip(states_after.tolist(), lengths, strict=True)):
+        for count in counts:
+            if not -1 <= count <= length:
+                raise ValueError(
+                    f"states_after must be -1, or from 0 to the sequence's length; got {count} for sequence "
+                    f"{n}, which has {length} tokens"
+                )
 
 
 def host_slots(value: Tensor | None, rows: int) -> None:

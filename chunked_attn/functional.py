@@ -26,6 +26,7 @@ def linear_attention(
     qk_l2norm: bool = False,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
+    states_after: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     chunk_size: int | None = None,
     backend: Backend = "auto",
@@ -49,12 +50,14 @@ def linear_attention(
         qk_l2norm: First multiply q and k by rsqrt(sum of squares + 1e-6).
         initial_state: [N,H,K,V] in fp32 (fp64 for fp64 inputs). N is B without `cu_seqlens`.
         output_final_state: Return the state after the last token instead of None.
+        states_after: [N,M] counts of each sequence's tokens. Return N·M states instead, without gradient: row
+            n·M + m is the state after `states_after[n, m]` tokens. -1 gives an empty row.
         cu_seqlens: [N+1] boundaries of N sequences packed along T, with B = 1.
         chunk_size: Changes speed and rounding only. The kernels have 64 and 128.
         backend: "auto" is Triton for the CUDA tensors that it supports, else PyTorch.
 
     Returns:
-        The output [B,T,H,V] in v's dtype, and the final state or None.
+        The output [B,T,H,V] in v's dtype, and the state or None.
     """
     q, k, v = _autocast(q, k, v)
     _validation.flags(
@@ -69,8 +72,15 @@ def linear_attention(
         initial_state = initial_state.unsqueeze(1)
     _validation.backend(backend, chunk_size, q, v, None, g, beta)
     tensors = (q, k, v, None, g, beta, initial_state, None, cu_seqlens)
-    options = (_validation.scale(scale), causal, normalize, qk_l2norm, output_final_state, chunk_size)
-    o, final, _ = _ops.attend(tensors, options, backend)
+    scale = _validation.scale(scale)
+    if states_after is not None:
+        _validation.states_after(states_after, rows, q, causal, output_final_state)
+        options = (scale, normalize, qk_l2norm, chunk_size)
+        o, states, _ = _ops.attend_with_cuts(tensors, states_after, options, backend)
+        return o, states.squeeze(1)
+    o, final, _ = _ops.attend(
+        tensors, (scale, causal, normalize, qk_l2norm, output_final_state, chunk_size), backend
+    )
     return o, final.squeeze(1) if output_final_state else None
 
 
@@ -86,6 +96,7 @@ def log_linear_attention(
     qk_l2norm: bool = False,
     initial_state: FenwickState | None = None,
     output_final_state: bool = False,
+    states_after: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     chunk_size: int | None = None,
     backend: Backend = "auto",
@@ -108,12 +119,29 @@ def log_linear_attention(
         buckets, lengths = checked.buckets, checked.lengths
     _validation.backend(backend, chunk_size, q, v, level_scales, g, beta)
     tensors = (q, k, v, level_scales, g, beta, buckets, lengths, cu_seqlens)
-    options = (_validation.scale(scale), True, False, qk_l2norm, output_final_state, chunk_size)
-    o, final, _ = _ops.attend(tensors, options, backend)
+    scale = _validation.scale(scale)
+    if states_after is not None:
+        _validation.states_after(states_after, rows, q, True, output_final_state)
+        o, states, _ = _ops.attend_with_cuts(
+            tensors, states_after, (scale, False, qk_l2norm, chunk_size), backend
+        )
+        # On a GPU nobody has checked the counts, and the back ends cut them to their sequences' lengths.
+        taken = torch.minimum(states_after, _sequence_lengths(q, cu_seqlens)[:, None])
+        seen = taken if lengths is None else lengths[:, None] + taken
+        return o, FenwickState(states, torch.where(states_after < 0, 0, seen).flatten())
+    o, final, _ = _ops.attend(
+        tensors, (scale, True, False, qk_l2norm, output_final_state, chunk_size), backend
+    )
     if not output_final_state:
         return o, None
-    seen = q.new_full((rows,), q.shape[1], dtype=torch.int64) if cu_seqlens is None else cu_seqlens.diff()
-    return o, FenwickState(final, seen.long() if lengths is None else lengths + seen)
+    seen = _sequence_lengths(q, cu_seqlens)
+    return o, FenwickState(final, seen if lengths is None else lengths + seen)
+
+
+def _sequence_lengths(q: Tensor, cu_seqlens: Tensor | None) -> Tensor:
+    if cu_seqlens is None:
+        return q.new_full(q.shape[:1], q.shape[1], dtype=torch.int64)
+    return cu_seqlens.diff().long()
 
 
 def decode_step(

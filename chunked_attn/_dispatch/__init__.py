@@ -5,7 +5,15 @@ A `Pass` (passes.py) describes a function that both back ends have; attention.py
 (self_check.py, with its inputs from probe.py).
 """
 
-from .attention import BACKWARD, BACKWARD_FROM_KEPT, DECODE, DECODE_STEPS, FORWARD, KEEPING_FORWARD
+from .attention import (
+    BACKWARD,
+    BACKWARD_FROM_KEPT,
+    DECODE,
+    DECODE_STEPS,
+    FORWARD,
+    FORWARD_WITH_CUTS,
+    KEEPING_FORWARD,
+)
 from .choice import ever_ran_on_torch, expects_kernels, run
 from .layers import CONV_BACKWARD, CONV_FORWARD, CONV_STEP, NORM_BACKWARD, NORM_FORWARD
 from .machine import kernels, kernels_problem
@@ -19,6 +27,7 @@ __all__ = [
     "DECODE",
     "DECODE_STEPS",
     "FORWARD",
+    "FORWARD_WITH_CUTS",
     "KEEPING_FORWARD",
     "NORM_BACKWARD",
     "NORM_FORWARD",

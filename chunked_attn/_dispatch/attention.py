@@ -123,6 +123,12 @@ BACKWARD = Pass(
     condition=_condition_backward,
     options_for=_nearest_chunk(first=4),
 )
+FORWARD_WITH_CUTS = replace(
+    FORWARD,
+    name="forward_with_cuts",
+    tensors=_INPUTS | {"states_after": "NM"},
+    results=("output", "states", "denominator"),
+)
 KEEPING_FORWARD = replace(FORWARD, kernels_only=_empty_kept)
 BACKWARD_FROM_KEPT = replace(BACKWARD, kernels_only=_filled_kept)
 DECODE = Pass(

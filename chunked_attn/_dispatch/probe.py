@@ -50,7 +50,15 @@ def like(pass_: Pass, tensors: Tensors, length: int) -> Named:
     sizes = {"B": 1 if packed else rows, "T": length, "N": rows}
     # When packed: a sequence shorter than a convolution, an empty one, a short one, a long one, and padding.
     cu_seqlens = (0, 2, 2, 13, length - 3)
-    indices = {"cu_seqlens": cu_seqlens, "lengths": _LENGTHS[:rows], "slots": _SLOTS, "advance": _ADVANCE}
+    indices: Named = {
+        "cu_seqlens": cu_seqlens,
+        "lengths": _LENGTHS[:rows],
+        "slots": _SLOTS,
+        "advance": _ADVANCE,
+    }
+    indices["states_after"] = [
+        (length, 0, -1, 7)
+    ] * rows  # The back ends cut a count to its sequence's length.
 
     def small(name: str, x: Tensor) -> Tensor:
         axes = pass_.tensors[name]

@@ -6,7 +6,7 @@ op runs, so such a program is not tied to the machine that traced it.
 
 from .attention import backward, forward
 from .cached_softmax import cached_packed_softmax, cached_softmax
-from .choice import attend
+from .choice import attend, attend_with_cuts
 from .conv import conv, conv_step
 from .decoding import decode, decode_steps, refuse_gradient
 from .norm import gated_norm
@@ -14,6 +14,7 @@ from .packed_softmax import packed_softmax
 
 __all__ = [
     "attend",
+    "attend_with_cuts",
     "backward",
     "cached_packed_softmax",
     "cached_softmax",

@@ -141,4 +141,6 @@ def _define_passes(forward_name: str, backward_name: str, capturable: bool) -> t
 forward, backward = _define_passes("forward", "backward", capturable=True)
 # The PyTorch path copies between host and device, which a CUDA graph cannot hold. The tag that says so is
 # fixed for an op, so torch.compile gets these twins where that path will run.
-uncaptured_forward, _ = _define_passes("_uncaptured_forward", "_uncaptured_backward", capturable=False)
+uncaptured_forward, uncaptured_backward = _define_passes(
+    "_uncaptured_forward", "_uncaptured_backward", capturable=False
+)

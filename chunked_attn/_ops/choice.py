@@ -1,4 +1,4 @@
-"""Which of attention's three forward ops a call goes through."""
+"""Which of attention's forward ops a call goes through."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _dispatch, _limits
-from . import attention, keeping
+from . import attention, cuts, keeping
 
 # A subclass may have rules for the public ops, and cannot have any for the others.
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -14,18 +14,31 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 def attend(tensors: tuple[Any, ...], options: tuple[Any, ...], backend: str) -> tuple[Tensor, ...]:
     """The results of `forward` on these arguments, from that op or from the twin that suits the call."""
-    q, _, v, _, g, beta, *_ = tensors
     compiling = torch.compiler.is_dynamo_compiling()
     trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-    keeps = trains and type(q) in _PLAIN
+    keeps = trains and type(tensors[0]) in _PLAIN
     if not (compiling or keeps) or _is_stored():
         return attention.forward(*tensors, *options, backend)
-    within_limits = _limits.beyond_kernels(q, v, g, beta) is None
-    settings = _kernel_settings(backend, q.device, q.dtype, within_limits)
+    settings = _settings_for(tensors, backend)
     if settings is not None and keeps:
         return keeping.forward(*tensors, *options, backend, settings)[:3]
     forward = attention.uncaptured_forward if compiling and settings is None else attention.forward
     return forward(*tensors, *options, backend)
+
+
+def attend_with_cuts(
+    tensors: tuple[Any, ...], states_after: Tensor, options: tuple[Any, ...], backend: str
+) -> tuple[Tensor, ...]:
+    compiling = torch.compiler.is_dynamo_compiling() and not _is_stored()
+    uncaptured = compiling and _settings_for(tensors, backend) is None
+    return (cuts.uncaptured_forward if uncaptured else cuts.forward)(
+        *tensors, states_after, *options, backend
+    )
+
+
+def _settings_for(tensors: tuple[Any, ...], backend: str) -> str | None:
+    q, _, v, _, g, beta, *_ = tensors
+    return _kernel_settings(backend, q.device, q.dtype, _limits.beyond_kernels(q, v, g, beta) is None)
 
 
 def _is_stored() -> bool:

@@ -1,12 +1,12 @@
 """The chunked algorithm as batched matrix products, for any device. See docs/algorithm.md.
 
 In reading order: `chunks` (inside a chunk, with `scalar_gate` or `channel_gate`), `nodes` (between chunks,
-with `transition`), `causal` (the loop over both, with `ends`), `layout` (which tokens are worked on
-together), `attention` (the entry points).
+with `transition`), `causal` (the loop over both, with `ends` and `cuts`), `layout` (which tokens are
+worked on together), `attention` (the entry points).
 `step` and `steps` decode. `conv`, `norm` and `softmax` are the other parts of the layers.
 """
 
-from chunked_attn._torch_path.attention import backward, forward
+from chunked_attn._torch_path.attention import backward, forward, forward_with_cuts
 from chunked_attn._torch_path.conv import conv_backward, conv_forward, conv_step
 from chunked_attn._torch_path.norm import norm_backward, norm_forward
 from chunked_attn._torch_path.step import decode
@@ -20,6 +20,7 @@ __all__ = [
     "decode",
     "decode_steps",
     "forward",
+    "forward_with_cuts",
     "norm_backward",
     "norm_forward",
 ]

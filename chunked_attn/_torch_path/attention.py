@@ -1,5 +1,7 @@
 """The entry points for whole sequences: allocate the results, then fill them cohort by cohort."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from chunked_attn._torch_path import bidirectional
 from chunked_attn._torch_path import causal as causal_form
 from chunked_attn._torch_path.common import EPSILON, Options, Tokens, row_dot, state_dtype
+from chunked_attn._torch_path.cuts import Cuts
 from chunked_attn._torch_path.layout import Row, cohorts, sequences
 
 
@@ -49,10 +52,11 @@ def _attend(
     causal: bool,
     chunk_size: int,
     options: Options,
+    cuts: Cuts | None = None,
 ) -> None:
     for cohort in cohorts(rows, inputs, chunk_size):
         if causal:
-            causal_form.forward(cohort, inputs, initial, o, final, options)
+            causal_form.forward(cohort, inputs, initial, o, final, cuts, options)
         else:
             bidirectional.forward(cohort, inputs, o, options)
 
@@ -67,6 +71,7 @@ def forward(
     initial_state: Tensor | None,
     lengths: Tensor | None,
     cu_seqlens: Tensor | None,
+    states_after: Tensor | None = None,
     *,
     scale: float,
     causal: bool,
@@ -75,21 +80,26 @@ def forward(
     output_final_state: bool,
     chunk_size: int,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The output, the final state [N,L,H,K,V] if asked for, and with `normalize` the denominator."""
+    """The output, the final state or those of `states_after` if asked for, and `normalize`'s denominator."""
     options = Options(scale, qk_l2norm, state_dtype(q))
     inputs = _tokens(q, k, v, level_scales, g, beta, normalize)
     rows = sequences(q, lengths, cu_seqlens)
     o = _per_token(inputs.v, rows, options.dtype if normalize else None)
-    final = None
-    if output_final_state:
-        levels = 1 if level_scales is None else level_scales.shape[3]
-        shape = (len(rows), levels, v.shape[2], k.shape[3], inputs.v.shape[3])
-        final = _per_sequence(shape, q, rows, initial_state)
-    _attend(inputs, rows, initial_state, o, final, causal, chunk_size, options)
+    shape = (1 if level_scales is None else level_scales.shape[3], v.shape[2], k.shape[3], inputs.v.shape[3])
+    final = _per_sequence((len(rows), *shape), q, rows, initial_state) if output_final_state else None
+    cuts = None
+    if states_after is not None:
+        room = q.new_empty(states_after.numel(), *shape, dtype=options.dtype)
+        cuts = Cuts(states_after, rows, initial_state, room)
+    _attend(inputs, rows, initial_state, o, final, causal, chunk_size, options, cuts)
+    states = final if cuts is None else cuts.states
     if not normalize:
-        return o, final, None
+        return o, states, None
     denominator = o[..., -1] + EPSILON
-    return (o[..., :-1] / denominator.unsqueeze(-1)).to(v.dtype), final, denominator
+    return (o[..., :-1] / denominator.unsqueeze(-1)).to(v.dtype), states, denominator
+
+
+forward_with_cuts = partial(forward, causal=True, output_final_state=False)
 
 
 def backward(

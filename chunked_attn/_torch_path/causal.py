@@ -6,6 +6,7 @@ from torch import Tensor
 from chunked_attn._torch_path import nodes
 from chunked_attn._torch_path.chunks import Chunks, LevelMask, Summary
 from chunked_attn._torch_path.common import Options, Tokens, unbind_chunks
+from chunked_attn._torch_path.cuts import Cuts
 from chunked_attn._torch_path.ends import Ends
 from chunked_attn._torch_path.layout import Cohort, Loaded
 
@@ -30,10 +31,12 @@ def forward(
     initial: Tensor | None,
     o: Tensor,
     final: Tensor | None,
+    cuts: Cuts | None,
     options: Options,
 ) -> None:
-    """Write the cohort's part of `o` and of `final`."""
+    """Write the cohort's part of `o`, of `final` and of the states at `cuts`."""
     ends, mask = _prepare(cohort, inputs, initial, options)
+    ending = {} if cuts is None else cuts.by_chunk(cohort)
     links, scalar = ends.links, inputs.has_scalar_transition
     if ends.has_old and o.is_cpu:
         links = [node for node in links if node.written.any()]  # most old buckets are empty
@@ -44,12 +47,13 @@ def forward(
         readers = unbind_chunks((out, chunks.queries, level_scales), block.count)
         for i, chunk in enumerate(_each(chunks.summary, block.count)):
             nodes.read(links, scalar, *readers[i])
-            if (c := block.first + i) < len(cohort.levels):
+            c = block.first + i
+            if cuts is not None and c in ending:
+                cuts.store(ending[c], c, links, ends, inputs, options)
+            if c < len(cohort.levels):
                 links = nodes.build(chunk, links, cohort.levels[c], top=ends.levels - 1)
             elif final is not None:
-                buckets = ends.empty_buckets(final)
-                nodes.finish(buckets, chunk, links, ends.last_masks())
-                ends.store_final(final, buckets)
+                ends.store_final(final, chunk, links)
         block.store(o, out)
 
 

@@ -6,13 +6,16 @@ bucket l enters as a node of level L + l, and the level scales and the final buc
 columns for these. A flat state is just a node of level 0.
 """
 
+import copy
+
 import torch
 from einops import repeat
 from torch import Tensor
 
+from chunked_attn._torch_path import nodes
+from chunked_attn._torch_path.chunks import Summary
 from chunked_attn._torch_path.common import level_of
 from chunked_attn._torch_path.layout import Block, Cohort
-from chunked_attn._torch_path.nodes import Links
 from chunked_attn._torch_path.transition import Node
 
 
@@ -24,13 +27,19 @@ class Ends:
         self.heads, self.device = v.shape[2], v.device
         self.rows = cohort.table[0, :, 0].to(v.device)
         self.has_old = initial is not None and levels > 1
-        self.links: Links = []
+        self.links: nodes.Links = []
         if initial is not None:
             # The buckets that every row's first token merges are read as one.
             old, shift = self._load(initial), levels if self.has_old else 0
             low = int(self._moved(torch.zeros(1, dtype=torch.int64)).min())
             old[low] = old[: low + 1].sum(0)
             self.links = [Node(shift + level, old[level], None) for level in range(low, levels)]
+
+    def of(self, cohort: Cohort) -> "Ends":
+        """For the final states of a cohort whose rows are beginnings of this one's."""
+        other = copy.copy(self)
+        other.cohort, other.rows = cohort, cohort.table[0, :, 0].to(self.device)
+        return other
 
     def _load(self, state: Tensor) -> Tensor:
         """[N,L,H,K,V] to a fresh [L,n,K,V]"""
@@ -74,11 +83,10 @@ class Ends:
         masks = level == torch.arange(min(self.levels, size.bit_length()))[:, None, None]
         return repeat(masks.to(self.device, self.dtype), "l row c -> l (row h) c 1", h=self.heads)
 
-    def empty_buckets(self, final: Tensor) -> Tensor:
+    def store_final(self, final: Tensor, last_chunk: Summary, links: nodes.Links) -> None:
         levels = 2 * self.levels if self.has_old else self.levels
-        return final.new_zeros(levels, len(self.rows) * self.heads, *final.shape[3:])
-
-    def store_final(self, final: Tensor, buckets: Tensor) -> None:
+        buckets = final.new_zeros(levels, len(self.rows) * self.heads, *final.shape[3:])
+        nodes.finish(buckets, last_chunk, links, self.last_masks())
         if self.has_old:
             own, old = buckets.chunk(2)
             buckets = own.add_(_lift(old, self._last_moved(), dim=0))

@@ -28,6 +28,11 @@ class Node:
     def transposed_written(self) -> Tensor:
         return transposed(self.written)
 
+    def rows(self, index: Tensor) -> "Node":
+        """Some of the n rows and heads."""
+        transition = self.transition and type(self.transition)(self.transition.entries[index])
+        return Node(self.level, self.written[index], transition)
+
 
 def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     """total += a b"""

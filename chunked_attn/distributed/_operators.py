@@ -26,6 +26,7 @@ def linear_attention(
     qk_l2norm: bool = False,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
+    states_after: None = None,
     cu_seqlens: Tensor | None = None,
     chunk_size: int | None = None,
     backend: Backend = "auto",
@@ -35,7 +36,7 @@ def linear_attention(
 
     Each rank passes its own slice of q, k, v, g and beta, of any length, and gets that slice of the output.
     `cu_seqlens` and both states describe the joined tokens and are the same on every rank. `group` is the
-    default process group unless given.
+    default process group unless given. `states_after` is refused.
 
     Every rank of the group must make the call, and its backward pass. The gradients are those of the sum of
     the ranks' losses; that of `initial_state` is a share, to be summed over the ranks like a weight's.
@@ -43,7 +44,11 @@ def linear_attention(
     x = Tokens(q, k, v, None, g, beta)
     operator = Operator(scale, normalize, qk_l2norm, chunk_size, backend)
     slices = agree(
-        group, q, lambda: _check(x, operator, False, causal, initial_state, output_final_state, cu_seqlens)
+        group,
+        q,
+        lambda: _check(
+            x, operator, False, causal, initial_state, output_final_state, states_after, cu_seqlens
+        ),
     )
     initial = None if initial_state is None else initial_state.unsqueeze(1)
     o, final = attend(
@@ -65,6 +70,7 @@ def log_linear_attention(
     qk_l2norm: bool = False,
     initial_state: FenwickState | None = None,
     output_final_state: bool = False,
+    states_after: None = None,
     cu_seqlens: Tensor | None = None,
     chunk_size: int | None = None,
     backend: Backend = "auto",
@@ -74,7 +80,9 @@ def log_linear_attention(
     x = Tokens(q, k, v, level_scales, g, beta)
     operator = Operator(scale, False, qk_l2norm, chunk_size, backend)
     slices = agree(
-        group, q, lambda: _check(x, operator, True, True, initial_state, output_final_state, cu_seqlens)
+        group,
+        q,
+        lambda: _check(x, operator, True, True, initial_state, output_final_state, states_after, cu_seqlens),
     )
     initial, lengths = (
         (None, None) if initial_state is None else (initial_state.buckets, initial_state.lengths)
@@ -99,9 +107,15 @@ def _check(
     causal: bool,
     state: object,
     output_final_state: bool,
+    states_after: object,
     cu_seqlens: Tensor | None,
 ) -> Call:
     """The checks of the plain operators, and what the ranks must have in common."""
+    if states_after is not None:
+        raise ValueError(
+            "states_after is not supported under context parallelism. Use output_final_state=True, with one "
+            "call for each part"
+        )
     q, _, v, level_scales, g, beta = x = _cast(x)
     flags = dict(
         causal=causal,

@@ -1,5 +1,7 @@
 """What the two forms share: defaults, grouped heads, packing and normalisation."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Literal, NamedTuple, Protocol
 
@@ -41,6 +43,7 @@ def linear_attention(
     qk_l2norm: bool = False,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
+    states_after: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     form: Form = "dense",
 ) -> tuple[Tensor, Tensor | None]:
@@ -48,7 +51,9 @@ def linear_attention(
 
     With `causal=False` the dense form is (q kᵀ) v and the recurrent form is q (kᵀ v).
     """
-    if not causal and (output_final_state or any(x is not None for x in (g, beta, initial_state))):
+    if not causal and (
+        output_final_state or any(x is not None for x in (g, beta, initial_state, states_after))
+    ):
         raise ValueError("causal=False takes no g, beta or state")
     if normalize and beta is not None:
         raise ValueError("normalize=True takes no beta")
@@ -57,10 +62,12 @@ def linear_attention(
     if initial_state is not None:
         start = State(initial_state[:, None], q.new_zeros(len(initial_state), dtype=torch.int64))
     ones = torch.ones_like(v[..., :1])
-    o, state = _attend(q, k, values, ones, g, beta, scale, causal, qk_l2norm, start, cu_seqlens, form)
+    attend = partial(_attend, scale=scale, causal=causal, qk_l2norm=qk_l2norm, form=form)
+    tokens = (q, k, values, ones, g, beta)
+    o, state = _with_states(attend, tokens, start, cu_seqlens, output_final_state, states_after)
     if normalize:
         o = o[..., :-1] / (o[..., -1:] + EPS)
-    return o.to(v.dtype), state.buckets[:, 0] if output_final_state else None
+    return o.to(v.dtype), None if state is None else state.buckets[:, 0]
 
 
 def log_linear_attention(
@@ -75,14 +82,15 @@ def log_linear_attention(
     qk_l2norm: bool = False,
     initial_state: StateLike | None = None,
     output_final_state: bool = False,
+    states_after: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     form: Form = "dense",
 ) -> tuple[Tensor, State | None]:
     """`chunked_attn.log_linear_attention` by its definition."""
-    o, state = _attend(
-        q, k, v, level_scales, g, beta, scale, True, qk_l2norm, initial_state, cu_seqlens, form
-    )
-    return o.to(v.dtype), state if output_final_state else None
+    attend = partial(_attend, scale=scale, causal=True, qk_l2norm=qk_l2norm, form=form)
+    tokens = (q, k, v, level_scales, g, beta)
+    o, state = _with_states(attend, tokens, initial_state, cu_seqlens, output_final_state, states_after)
+    return o.to(v.dtype), state
 
 
 def attention_matrix(
@@ -141,6 +149,36 @@ def _queries_and_keys(
     if qk_l2norm:
         q, k = (x * (x.square().sum(-1, keepdim=True) + EPS).rsqrt() for x in (q, k))
     return q * (q.shape[-1] ** -0.5 if scale is None else scale), k
+
+
+def _with_states(
+    attend: Callable[..., tuple[Tensor, State]],
+    tokens: tuple[Tensor | None, ...],
+    start: StateLike | None,
+    cu_seqlens: Tensor | None,
+    output_final_state: bool,
+    states_after: Tensor | None,
+) -> tuple[Tensor, State | None]:
+    """The output, and the states that were asked for."""
+    o, final = attend(*tokens, start=start, cu_seqlens=cu_seqlens)
+    if states_after is None:
+        return o, final if output_final_state else None
+    if output_final_state:
+        raise ValueError("states_after cannot be combined with output_final_state=True")
+
+    # The state after some tokens is the final state of those tokens alone.
+    states = State(*(x.new_zeros(states_after.numel(), *x.shape[1:]) for x in final))
+    for row, count in enumerate(states_after.flatten().tolist()):
+        if count == -1:
+            continue
+        n = row // states_after.shape[1]
+        batch, first = (n, 0) if cu_seqlens is None else (0, int(cu_seqlens[n]))
+        alone = [x if x is None else x[batch : batch + 1, first : first + count] for x in tokens]
+        own = None if start is None else State(start.buckets[n : n + 1], start.lengths[n : n + 1])
+        with torch.no_grad():
+            _, after = attend(*alone, start=own, cu_seqlens=None)
+            states.buckets[row], states.lengths[row] = after.buckets[0], after.lengths[0]
+    return o, states
 
 
 def _attend(

@@ -3,7 +3,7 @@
 routes/ lists the launches of each pass, and docs/kernels.md explains them.
 """
 
-from .attention import backward, empty_kept, forward
+from .attention import backward, empty_kept, forward, forward_with_cuts
 from .decoding.step import decode
 from .decoding.steps import decode_steps
 from .launch import INTERPRETED, intercepted
@@ -17,6 +17,7 @@ __all__ = [
     "decode_steps",
     "empty_kept",
     "forward",
+    "forward_with_cuts",
     "intercepted",
     "override",
     "restored",

@@ -1,5 +1,6 @@
 """The forward and the backward pass: prepare the inputs, run the call's route, finish the results."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,21 +17,29 @@ from .routes import decay, delta_scan, prepared
 from .rowwise.clear_outside import clear_outside
 from .rowwise.l2norm import finish_gradients, l2norm
 from .settings import Settings, current_settings
+from .states.cuts import pieces
 
 
 class _Passes(NamedTuple):
     forward: Callable[[Call, Inputs, Outputs], None]
     backward: Callable[[Call, Inputs, Upstream, Gradients], None]
     keepable: Keepable
+    final_state: Callable[[Call, Inputs, Buffer], None]  # The forward pass without its output.
 
 
 _PASSES = {
-    Route.DECAY_SCAN: _Passes(decay.scan_forward, decay.scan_backward, decay.keepable),
-    Route.DECAY_MIXED: _Passes(decay.scan_forward, decay.tree_backward, decay.keepable),
-    Route.DECAY_TREE: _Passes(decay.tree_forward, decay.tree_backward, decay.keepable),
-    Route.DELTA_SCAN: _Passes(delta_scan.forward, delta_scan.backward, delta_scan.keepable),
-    Route.PREPARED_SCAN: _Passes(prepared.scan_forward, prepared.scan_backward, prepared.keepable),
-    Route.PREPARED_TREE: _Passes(prepared.tree_forward, prepared.tree_backward, prepared.keepable),
+    Route.DECAY_SCAN: _Passes(decay.scan_forward, decay.scan_backward, decay.keepable, decay.final_state),
+    Route.DECAY_MIXED: _Passes(decay.scan_forward, decay.tree_backward, decay.keepable, decay.final_state),
+    Route.DECAY_TREE: _Passes(decay.tree_forward, decay.tree_backward, decay.keepable, decay.final_state),
+    Route.DELTA_SCAN: _Passes(
+        delta_scan.forward, delta_scan.backward, delta_scan.keepable, delta_scan.final_state
+    ),
+    Route.PREPARED_SCAN: _Passes(
+        prepared.scan_forward, prepared.scan_backward, prepared.keepable, prepared.final_state
+    ),
+    Route.PREPARED_TREE: _Passes(
+        prepared.tree_forward, prepared.tree_backward, prepared.keepable, prepared.final_state
+    ),
 }
 
 
@@ -145,14 +154,34 @@ def forward(
         qk_l2norm=qk_l2norm,
         final=output_final_state,
     )
+    return _run_forward(call, _normed(call, x), final=call.state() if output_final_state else None)
+
+
+def _run_forward(call: Call, x: Inputs, final: Buffer | None) -> Outputs:
     out = Outputs(
-        o=schedule.empty(*v.shape, dtype=v.dtype),
-        final=call.state() if output_final_state else None,
-        denominator=schedule.empty(*v.shape[:3]) if normalize else None,
+        o=call.schedule.empty(*x.v.shape, dtype=x.v.dtype),
+        final=final,
+        denominator=call.schedule.empty(*x.v.shape[:3]) if call.problem.normalize else None,
     )
-    _PASSES[call.plan.route].forward(call, _normed(call, x), out)
+    _PASSES[call.plan.route].forward(call, x, out)
     clear_outside(call, out.o, out.denominator)
     return out
+
+
+@scheduled
+def forward_with_cuts(schedule: Schedule, *tensors: Any, **options: Any) -> Outputs:
+    """`forward`, with `states_after` [N,M] in the place of `kept`, and its states for the final state."""
+    *inputs, lengths, cu_seqlens, counts = tensors
+    packing = Packing(cu_seqlens, lengths)
+    call, x = _prepare(schedule, Inputs(*inputs), packing, None, causal=True, final=False, **options)
+    passes, x = _PASSES[call.plan.route], _normed(call, x)
+    # A route leaves its buckets where it is asked to keep them.
+    kept = next(group for group in passes.keepable(call) if "buckets" in group)
+    out = _run_forward(dataclasses.replace(call, kept=kept), x, final=None)
+    states = dataclasses.replace(call, N=call.N * counts.shape[1]).state()
+    for batch in pieces(call, x, counts=schedule.dense(counts), buckets=kept["buckets"], out=states):
+        passes.final_state(*batch)
+    return out._replace(final=states)
 
 
 def _finishes_keys(call: Call) -> bool:

@@ -215,6 +215,11 @@ class Schedule:
         end = offset + math.prod(shape) * dtype.itemsize
         return self.compute(lambda tensor: tensor[offset:end].view(dtype), raw, shape=shape, dtype=dtype)
 
+    def rows_of(self, x: Buffer, first: int, count: int) -> Buffer:
+        """A view of a dense buffer. It must start at a multiple of 16 bytes."""
+        shape = (count, *x.shape[1:])
+        return self.compute(itemgetter(slice(first, first + count)), x, shape=shape, dtype=x.dtype)
+
     def dense(self, x: Any) -> Any:
         """The buffer `x` if it is dense, or None; otherwise a copy."""
         return x if x is None or x.is_dense() else self.copy(x)

@@ -40,6 +40,10 @@ def _carried(
     return carry(call, initial=x.initial, totals=totals, sums=sums, final=final, out=call.kept.get("buckets"))
 
 
+def final_state(call: Call, x: Inputs, final: Buffer) -> None:
+    _carried(call, x, gate_sums(call, x.g), final=final)
+
+
 def scan_forward(call: Call, x: Inputs, out: Outputs) -> None:
     sums = gate_sums(call, x.g, out=call.kept.get("sums"))
     buckets = _carried(call, x, sums, final=out.final)

@@ -8,6 +8,7 @@ from ..delta.solve import empty_solved, solve
 from ..gate.gradient import empty_dg_parts, gate_gradient
 from ..gate.sums import empty_sums, gate_sums
 from ..keeping import Group
+from ..launch import Buffer
 from ..states.carry import carry_gradient
 from ..sweeps.flat import bucket_gradients, state_gradients, sweep
 from .carried import carried, carried_again, empty_carried
@@ -15,6 +16,10 @@ from .carried import carried, carried_again, empty_carried
 
 def keepable(call: Call) -> list[Group]:
     return [empty_carried(call), {"sums": empty_sums(call)}, {"solved": empty_solved(call)}]
+
+
+def final_state(call: Call, x: Inputs, final: Buffer) -> None:
+    carried(call, x, solve(call, x, sums=gate_sums(call, x.g)), final=final)
 
 
 def forward(call: Call, x: Inputs, out: Outputs) -> None:

@@ -14,6 +14,7 @@ from ..delta import solve, solve_gradient
 from ..gate.gradient import empty_dg_parts, gate_gradient
 from ..gate.sums import gate_sums
 from ..keeping import Group
+from ..launch import Buffer
 from ..prepared.link_gradient import Prefixes, link_gradient
 from ..prepared.nodes import node_gradients, sweep_nodes
 from ..prepared.prefix_gradient import moved_gradient, prefix_gradient
@@ -51,6 +52,10 @@ def _prepare_again(call: Call, x: Inputs, out: Gradients) -> tuple[Prepared, Cal
         gate_gradient(call, g=x.g, dg_parts=dg_parts, dg=out.g)
 
     return tiles, finish
+
+
+def final_state(call: Call, x: Inputs, final: Buffer) -> None:
+    carried(call, x, _prepare(call, x), final=final)
 
 
 def _scan_output(call: Call, x: Inputs, tiles: Prepared, buckets: Buckets, out: Outputs) -> None:
