@@ -107,6 +107,20 @@ class Training(Operator):
 
 
 @dataclass(frozen=True)
+class Prefill(Training):
+    cuts: int = 4  # M of `states_after`
+
+    def inputs(self) -> Tensors:
+        x = {name: tensor for name, tensor in super().inputs().items() if name not in ("do", "dfinal")}
+        return x | {"states_after": _empty(self.packed or self.shape.B, self.cuts, dtype=torch.int64)}
+
+    def passes(self, x: Tensors) -> Passes:
+        kernels = import_module("chunked_attn_kernels")
+        o, states, _ = kernels.forward_with_cuts(*x.values(), **self.options(), chunk_size=self.chunk)
+        yield "forward", [*x.values(), o, states]
+
+
+@dataclass(frozen=True)
 class Decode(Operator):
     slots: bool = False
 

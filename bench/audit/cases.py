@@ -4,7 +4,7 @@ import torch
 
 from ..harness.shapes import LONG, PAPER, SERVING, SQUARE, Shape
 from ..harness.variant import Gate, Variant, variant_names
-from .calls import Call, Convolution, ConvolutionStep, Decode, DecodeSteps, GatedNorm, Training
+from .calls import Call, Convolution, ConvolutionStep, Decode, DecodeSteps, GatedNorm, Prefill, Training
 
 WIDE = Shape(B=2, T=16384, G=6, H=6, K=192, V=384, L=15)  # the paper's Gated DeltaNet
 ODD = Shape(B=3, T=5001, G=3, H=6, K=97, V=24, L=5)
@@ -43,6 +43,10 @@ def _cases() -> dict[str, Call]:
             # Every option at once, which reaches most branches for the price of one case.
             "odd": Training(
                 variant, ODD, dtype=torch.float16, chunk=64, packed=7, states=True, qk_l2norm=True, fused=True
+            ),
+            "cuts": Prefill(variant, SQUARE),
+            "cuts_odd": Prefill(
+                variant, ODD, dtype=torch.float16, packed=7, states=True, qk_l2norm=True, fused=True
             ),
             "decode_odd": Decode(variant, ODD, dtype=torch.float16, slots=True, fused=True),
             "decode_largest": Decode(variant, largest, dtype=torch.float32),
@@ -85,6 +89,7 @@ DEFAULT = [
     "odd/log_gated",
     "odd/bidirectional",
     "fp32/gated",
+    "cuts/gated",
     "decode/normalize",
     "decode/log_gated_delta",
     "steps/normalize",

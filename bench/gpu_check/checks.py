@@ -94,6 +94,44 @@ def decode(device: str, variant: str, steps: int = 4, **shape: Any) -> Measured:
     return _errors(got, {"o": o[:, start:], "state": helpers.values_of(final)}, call)
 
 
+def speculate(device: str, variant: str, width: int = 4, **shape: Any) -> Measured:
+    """Prefill, then drafts of which each row takes its own share. On a GPU they replay one CUDA graph."""
+    helpers = _helpers()
+    call, _ = _inputs(device, variant, False, **shape)
+    rows, start = len(call["q"]), call["q"].shape[1] - width
+    _, state = helpers.attend(helpers.tokens(call, slice(start)), output_final_state=True, backend="triton")
+    step = functools.partial(chunked_attn.decode_steps, state, backend="triton")
+    # The same draft twice: first it is only verified.
+    taken = width - torch.arange(rows, device=device) % (width + 1)
+    draft = helpers.tokens(call, slice(start, None))
+    drafts = {name: torch.stack([x, x], dim=1) for name, x in draft.items()}
+    outputs = token_by_token(step, drafts | {"advance": torch.stack([0 * taken, taken], dim=1)}, device)
+    counts = (start + taken[:, None]).cpu()
+    o, final = helpers.attend(helpers.in_fp64(call), chunked_attn.reference, states_after=counts)
+    got = {"verified": outputs[:, 0], "o": outputs[:, 1], "state": helpers.values_of(state)}
+    want = {"verified": o[:, start:], "o": o[:, start:], "state": helpers.values_of(final)}
+    return _errors(got, want, call)
+
+
+def states_after(device: str, variant: str, **shape: Any) -> Measured:
+    helpers = _helpers()
+    call, _ = _inputs(device, variant, False, **shape)
+    length = call["q"].shape[1]
+    counts = torch.tensor([[length, -1, length // 2, 0, length - 1]]).repeat(len(call["q"]), 1)
+    on_device = counts.to(device)
+
+    def results(o: Tensor, states: Any) -> dict[str, Tensor]:
+        return {"o": o, "states": helpers.values_of(states)}
+
+    def run() -> dict[str, Tensor]:
+        return results(*helpers.attend(call, states_after=on_device, backend="triton"))
+
+    want = results(*helpers.attend(helpers.in_fp64(call), chunked_attn.reference, states_after=counts))
+    measured = _errors(got := run(), want, call)
+    repeat(run, got, device)
+    return measured
+
+
 def _logged(command: list[str], log: Path, **environment: str) -> tuple[int, str]:
     """The output goes straight to a file, so it survives the time limit."""
     with log.open("w") as file:

@@ -77,6 +77,9 @@ def plan(rehearsal: bool, folder: Path) -> list[Stage]:
         first[f"reference/packed_{variant}"] = reference(variant, **RAGGED, **PACKED)
         first[f"decode/{variant}"] = check(checks.decode, variant, B=3, T=258, G=2, H=4, K=128, V=64, L=12)
     first["decode/gated"] = check(checks.decode, "gated", B=3, T=258, G=2, H=2, K=128, V=128)
+    for variant in ("gated", "log_gated_delta"):
+        first[f"steps/{variant}"] = check(checks.speculate, variant, B=3, T=258, **SQUARE)
+        first[f"states_after/{variant}"] = check(checks.states_after, variant, T=1100, **SQUARE)
     first |= {f"reference/{variant}": reference(variant, **SQUARE) for variant in VARIANTS[4:]}
     first["reference/normalize"] = reference("linear", **SQUARE, normalize=True)
     first["reference/bidirectional"] = reference("linear", **SQUARE, causal=False)

@@ -62,6 +62,21 @@ class Decoding(Case):
             decoding=True,
         )
 
+    def stepping(self, step: Callable[[Any], Tensor], x: Tensors, device: torch.device) -> Job:
+        """`step` takes a state through the tokens `x`, and returns the last one's output."""
+        state, facts = self._state("level_scales" in x, device)
+        last: Tensors = {name: value[-1:].to("cpu", torch.float64) for name, value in x.items()}
+        want = attend(last, reference, initial_state=state[-1:].to("cpu", torch.float64))
+        states = [state, *(state.clone() for _ in range(LAYERS - 1))]
+        return Job(
+            lambda: {"o": [step(state) for state in states][-1]},
+            lambda got: errors({"o": got["o"][-1:]}, {"o": want[:, -1]}),
+            LIMITS[self.dtype],
+            facts,
+            calls=LAYERS,
+            decoding=True,
+        )
+
     def prepare(self, device: torch.device) -> Callable[[str, str], Job]:
         tokens = random_tokens(Variant.named(self.variant), self.shape._replace(T=1), self.dtype, device)
 
@@ -75,18 +90,6 @@ class Decoding(Case):
             def ours(state: Any) -> Tensor:
                 return decode_step(state, **token, backend=backend)
 
-            step = peers.fla_step(token) if contender == "fla" else ours
-            state, facts = self._state("level_scales" in x, device)
-            last: Tensors = {name: value[-1:].to("cpu", torch.float64) for name, value in x.items()}
-            want = attend(last, reference, initial_state=state[-1:].to("cpu", torch.float64))
-            states = [state, *(state.clone() for _ in range(LAYERS - 1))]
-            return Job(
-                lambda: {"o": [step(state) for state in states][-1]},
-                lambda got: errors({"o": got["o"][-1:]}, {"o": want[:, 0]}),
-                LIMITS[self.dtype],
-                facts,
-                calls=LAYERS,
-                decoding=True,
-            )
+            return self.stepping(peers.fla_step(token) if contender == "fla" else ours, x, device)
 
         return job

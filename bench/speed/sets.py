@@ -13,6 +13,7 @@ from .decoding import Decoding
 from .host import Host
 from .modules import Layer, Model
 from .operators import Operator
+from .serving import Prefill, Steps
 
 Cases = dict[str, Case]
 KINDS = (
@@ -42,6 +43,18 @@ def _states(shape: Shape, lengths: list[int], backend: str, dtype: torch.dtype) 
         )
         for T in lengths
     }
+
+
+def _serving(steps: Shape, prefill: Shape, backend: str, dtype: torch.dtype) -> Cases:
+    cases: Cases = {}
+    for name in ("gated_delta", "log_gated"):
+        cases[f"steps/{name}"] = Steps(
+            name, steps, width=8, contenders=(backend, "verify", "single steps"), dtype=dtype
+        )
+        cases[f"states_after/{name}"] = Prefill(
+            name, prefill, blocks=8, contenders=(backend, "plain"), dtype=dtype
+        )
+    return cases
 
 
 def _scaling(T: int, *more: str) -> Operator:
@@ -95,6 +108,7 @@ def full() -> Cases:
         "packed/gated_delta": everyone("gated_delta", SQUARE, documents=37),
     }
     cases |= {f"scaling/{2**n}": _scaling(2**n, "fla") for n in range(10, 18)}
+    cases |= _serving(SERVING, SQUARE, "triton", torch.bfloat16)
     cases |= {f"layer/{kind}": _layer(kind) for kind in KINDS}
     return cases | {f"model/{kind}": Model(kind, 2, 8192, 768, 6, contenders=("triton",)) for kind in KINDS}
 
@@ -123,6 +137,7 @@ def cpu() -> Cases:
         cases[f"chunk/{chunk}"] = operator("gated", short._replace(G=8), chunk=chunk, modes=("forward",))
     cases["packed/log_gated"] = operator("log_gated", heads, documents=37, contenders=("torch", "flat"))
     cases |= _states(heads, [2**n for n in (6, 8, 10, 12, 14)], "torch", fp32)
+    cases |= _serving(heads._replace(B=16, G=8), heads._replace(G=8), "torch", fp32)
     cases["layer/Mamba2"] = Layer("Mamba2", 1, 512, 256, 8, contenders=("torch", "transformers"), dtype=fp32)
     model = partial(Model, B=1, T=4096, hidden=128, heads=2, layers=2, contenders=("torch",), dtype=fp32)
     return cases | {f"model/{kind}": model(kind) for kind in KINDS}

@@ -51,6 +51,16 @@ def test_auto_on_a_cpu_is_the_pytorch_path():
     assert kept_out(lambda q: linear_attention(q, q, q)[0], torch.ones(1, 3, 1, 4)) == [True, True]
 
 
+@pytest.mark.parametrize(("backend", "want"), [("triton", False), ("torch", True)])
+def test_states_after(device, backend, want):
+    pytest.importorskip("triton")
+    q, counts = make_call("linear", device, T=3)["q"], torch.tensor([[2]], device=device)
+    assert kept_out(lambda q: linear_attention(q, q, q, states_after=counts, backend=backend)[0], q) == [
+        want,
+        want,
+    ]
+
+
 def test_packed_softmax(device):
     bounds, q = torch.tensor([0, 1, 3], device=device), make_call("linear", device, T=3)["q"]
     assert kept_out(lambda q: _ops.packed_softmax(q, q, q, bounds), q) == [True, True]

@@ -19,6 +19,10 @@ def attention(x):
     return chunked_attn.linear_attention(x, x, x, g=-x[..., 0].abs(), backend="torch")[0]
 
 
+def cuts(x):
+    return chunked_attn.linear_attention(x, x, x, states_after=torch.tensor([[2]]), backend="torch")[0]
+
+
 def conv(x):
     return OPS.conv(x[:, :, 0], x[0, :4, 1], None, None, None, "silu", "torch")
 
@@ -35,6 +39,10 @@ def decode(x):
     return chunked_attn.decode_step(torch.ones(6, 2, 4, 4), x[0], x[0], x[0], backend="torch")
 
 
+def decode_steps(x):
+    return chunked_attn.decode_steps(torch.ones(1, 2, 4, 4), x, x, x, advance=2, backend="torch")
+
+
 def conv_step(x):
     return OPS.conv_step(torch.ones(6, 3, 4), x[0, :, 0], x[0, :4, 1], None, None, "silu", "torch")
 
@@ -42,11 +50,12 @@ def conv_step(x):
 # Functions of x [1,6,2,4], and the ops of their forward and backward passes.
 DIFFERENTIABLE = {
     attention: ["forward", "backward"],
+    cuts: ["_forward_with_cuts", "backward"],
     conv: ["conv", "conv_backward"],
     gated_norm: ["gated_norm", "gated_norm_backward"],
     packed_softmax: ["packed_softmax", "packed_softmax_backward"],
 }
-STEPS = [decode, conv_step]
+STEPS = {decode: ["decode"], decode_steps: ["_decode_steps"], conv_step: ["conv_step"]}
 
 
 def sample(*batch, seed=0):
@@ -97,7 +106,7 @@ def test_dispatch_mode_sees_both_passes(function):
 def test_dispatch_mode_sees_an_op_without_gradients(function, mode):
     with mode(), Seen() as seen:
         function(sample().detach())
-    assert seen.names == ["forward" if function is attention else function.__name__]
+    assert seen.names == (DIFFERENTIABLE | STEPS)[function][:1]
 
 
 @pytest.mark.parametrize("function", DIFFERENTIABLE)

@@ -8,7 +8,7 @@ from helpers import assert_close, attend, check, cotangents, make_call, run, tok
 from torch.utils.checkpoint import checkpoint
 
 import chunked_attn
-from chunked_attn import FenwickState, _ops, decode_step
+from chunked_attn import FenwickState, _ops, decode_step, decode_steps
 
 CASES = {
     "plain": ("linear", {"B": 2, "T": 9}),
@@ -93,6 +93,22 @@ def test_inductor_decodes_in_place(variant, backend, device):
     assert_same(values_of(state), values_of(twin))
     if "level_scales" in call:
         assert state.lengths.tolist() == [6, 6]
+
+
+def test_one_graph_serves_every_count_of_states_and_of_steps(device):
+    def serve(x, counts, width, advance):
+        o, states = chunked_attn.log_linear_attention(x, x, x, x[..., :3], states_after=counts)
+        draft = x[:1, :width].repeat(len(states), 1, 1, 1)
+        steps = decode_steps(states, draft, draft, draft, draft[..., :3], advance=advance)
+        return o, steps, states.buckets, states.lengths
+
+    compiled = torch.compile(serve, backend="aot_eager", fullgraph=True, dynamic=True)
+    for length, cuts, width, advance, stance in ((9, 5, 6, 4, "default"), (12, 3, 7, 5, "fail_on_recompile")):
+        x = make_call("linear", device, B=2, T=length)["q"]
+        counts = torch.arange(-1, 2 * cuts - 1, device=device).view(2, cuts).clone()
+        with torch.compiler.set_stance(stance):
+            got = compiled(x, counts, width, advance)
+        assert_same(got, serve(x, counts, width, advance))
 
 
 def test_exported_program_saves_and_keeps_its_backward(backend, device):

@@ -8,7 +8,7 @@ import pytest
 import torch
 from helpers import attend, check, cotangents, make_call, run, tokens, values_of
 
-from chunked_attn import _dispatch, decode_step
+from chunked_attn import _dispatch, decode_step, decode_steps
 from chunked_attn._dispatch import probe, self_check
 
 triton = pytest.importorskip("triton")
@@ -65,6 +65,22 @@ def test_right_kernels_pass_once_and_leave_the_random_state(device, probes, vari
         decode(make_call(variant, device, T=1, seen=length, **options), backend="triton")
     assert probes == ["forward", "backward", "decode"]
     assert torch.equal(get_state(), before)
+
+
+def test_states_after_and_steps_are_checked(monkeypatch, device, probes):
+    call = make_call("log_gated", device, T=2, L=3)
+    counts = torch.tensor([[1]], device=device)
+
+    def serve(**options):
+        _, state = attend(call, states_after=counts, chunk_size=64, backend="triton")
+        decode_steps(state, **call, advance=counts[0], backend="triton", **options)
+
+    serve()
+    serve()
+    assert probes == ["forward_with_cuts", "decode_steps"]
+    sabotage(monkeypatch, "decode_steps", lambda args, results: args[0])
+    with pytest.raises(RuntimeError, match=r"decode_steps kernels failed their self-check .+ state differs"):
+        serve(all_buckets=True)
 
 
 def test_packed_probe(device, probes):
@@ -194,7 +210,15 @@ def same_layout(tensors, device):
 
 
 @pytest.mark.parametrize(
-    "case", ["odd/gated", "odd/log_gated_delta", "tiny/log_gated", "decode_odd/log_gated_delta"]
+    "case",
+    [
+        "odd/gated",
+        "odd/log_gated_delta",
+        "tiny/log_gated",
+        "decode_odd/log_gated_delta",
+        "steps_odd/log_gated",
+        "cuts_odd/gated",
+    ],
 )
 def test_probe_selects_the_binaries_of_the_call(case):
     from bench.audit.binaries import TARGETS
@@ -209,7 +233,12 @@ def test_probe_selects_the_binaries_of_the_call(case):
         return {(launch.name, launch.source.specialisation) for launch in launches if launch.source}
 
     call = CASES[case]
-    pass_ = _dispatch.DECODE if "decode" in case else _dispatch.BACKWARD
+    passes = {
+        "decode": _dispatch.DECODE,
+        "steps": _dispatch.DECODE_STEPS,
+        "cuts": _dispatch.FORWARD_WITH_CUTS,
+    }
+    pass_ = passes.get(case.partition("_")[0], _dispatch.BACKWARD)
     given = same_layout(call.inputs(), "cpu")
     small = probe.like(pass_, tuple(map(given.get, pass_.tensors)), 403)
     assert (

@@ -345,6 +345,7 @@ def test_state_lengths_must_agree(ranks):
         ({"backend": "cuda"}, "ValueError: backend must be"),
         ({"chunk_size": 0}, "ValueError: chunk_size must be"),
         ({"scale": "1"}, "TypeError: scale must be"),
+        ({"states_after": torch.tensor([[1]])}, "ValueError: states_after is not supported"),
         ({"causal": False}, "ValueError: causal=False cannot be combined with g"),
         ({"cu_seqlens": [0, 4]}, "TypeError: cu_seqlens must be a tensor"),
         ({"initial_state": torch.zeros(1, 1, 16, 15)}, "ValueError: initial_state must have shape"),

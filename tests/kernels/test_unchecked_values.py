@@ -8,6 +8,8 @@ import strict
 import torch
 from helpers import GATED, PER_TOKEN, cotangents, make_call, segments_of, step_arguments, values_of
 
+from chunked_attn import _torch_path
+
 kernels = pytest.importorskip("chunked_attn_kernels")
 pytestmark = pytest.mark.interpreter
 
@@ -69,6 +71,17 @@ def test_no_sequence_at_all():
     assert not any(x.any() for x in both_passes("gated", [0]) if x is not None)
 
 
+@pytest.mark.parametrize("bounds", [[0, 5, 9], [0, 9, 0, LARGEST]])
+def test_counts_of_states_after_outside_their_sequences(bounds):
+    call = make_call("log_gated", T=9, K=4, V=4, L=2)
+    counts = torch.tensor([[LARGEST, -LARGEST, 2**32 + 3]]).repeat(len(bounds) - 1, 1)
+    inputs = (*map(call.get, PER_TOKEN), None, None, torch.tensor(bounds))
+    _, states, _ = kernels.forward_with_cuts(*inputs, counts, **OPTIONS, chunk_size=64)
+    assert states[0].any()
+    assert not states[1].any()
+    assert torch.equal(states[2], states[0])
+
+
 def test_a_stray_access_would_be_seen(monkeypatch):
     from chunked_attn_kernels.call import Call
 
@@ -97,3 +110,15 @@ def test_a_slot_outside_the_pool_skips_its_row(variant):
 def test_a_bad_length_leaves_the_other_rows_of_the_pool_alone(length):
     before, after, _ = decode("log_gated", [length, 1], [0, -1])
     assert torch.equal(after[1], before[1])
+
+
+@pytest.mark.parametrize("back_end", [kernels, _torch_path])
+def test_advance_is_held_between_zero_and_the_number_of_tokens(back_end):
+    call = make_call("log_gated", B=3, T=2, seen=3, K=4, V=4, L=3)
+    options = OPTIONS | {"most": 2, "all_buckets": True}
+    got, want = (call["initial_state"].clone() for _ in range(2))
+    for state, advance in [(got, [LARGEST, -LARGEST, 2**32 + 1]), (want, [2, 0, 2])]:
+        tokens = map(call.get, PER_TOKEN)
+        back_end.decode_steps(state.buckets, state.lengths, *tokens, None, torch.tensor(advance), **options)
+    assert torch.equal(got.buckets, want.buckets)
+    assert got.lengths.tolist() == [5, 3, 5]

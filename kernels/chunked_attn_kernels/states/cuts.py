@@ -178,7 +178,7 @@ def _batch(call: Call, count: int, room: int) -> Call:
 def _gather(call: Call, batch: Call, x: Buffer, which: dict[str, Any], longest: int) -> Buffer:
     out = batch.per_token(*x.shape[2:], dtype=x.dtype)
     heads, width, tiles = x.shape[2], math.prod(x.shape[3:]), cdiv(longest, int(TILE))
-    columns = min(128, power_of_2(heads * width))
+    columns = min(64, power_of_2(heads * width))
     call.launch(
         piece_tokens_kernel,
         batch.N * tiles * cdiv(heads * width, columns),
