@@ -15,8 +15,8 @@ def beyond_kernels(q: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None) 
     """Why these dtypes or shapes are out of the kernels' reach, if they are."""
     if q.dtype not in KERNEL_DTYPES:
         return f"q, k and v must be bf16, fp16 or fp32, got {q.dtype}"
-    if g is not None and g.ndim == 4:
-        return "g must have one entry a head, got a gate for each channel"
+    if g is not None and g.ndim == q.ndim and q.shape[-1] > 256:
+        return f"q and k must have K of at most 256 with a gate for each channel, got {q.shape[-1]}"
     if beta is not None and q.shape[-1] > 256:
         return f"q and k must have K of at most 256 with beta, got {q.shape[-1]}"
     if q.shape[-1] > 512:

@@ -153,7 +153,8 @@ def _tiling(problem: Problem, route: Route, chunk_size: int, settings: Settings)
     BV = _block_width(VS, fp32) if sweeps else 64
     SV = 64 if not fp32 or K <= 64 else 32 if K <= 128 else 16
     NK = cdiv(K, BK)
-    HB = max(size for size in range(1, settings.max_head_block + 1) if problem.H // problem.G % size == 0)
+    largest_block = 1 if problem.channel else settings.max_head_block  # Such heads have nothing to share.
+    HB = max(size for size in range(1, largest_block + 1) if problem.H // problem.G % size == 0)
     folded_norm = problem.qk_l2norm and sweeps
     return Tiling(
         VS=VS,
@@ -181,7 +182,7 @@ def _tiling(problem: Problem, route: Route, chunk_size: int, settings: Settings)
         BETA_PARTS=1 if problem.channel else NK,
         prepared=prepared,
         folded_norm=folded_norm,
-        finishes_norm=folded_norm and NK == 1 and problem.H == problem.G * HB,
+        finishes_norm=folded_norm and (NK == 1 or problem.channel) and problem.H == problem.G * HB,
     )
 
 

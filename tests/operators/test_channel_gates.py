@@ -27,12 +27,6 @@ from chunked_attn import decode_step, reference
 every_variant = pytest.mark.parametrize("variant", CHANNEL_GATED)
 
 
-@pytest.fixture
-def backend():
-    """The back ends that take a gate for each channel."""
-    return "torch"
-
-
 def with_extreme_channels(call):
     """Of every four channels, one never forgets, one forgets fast and one at once."""
     for first, gate in enumerate([0, -25, -torch.inf]):
@@ -153,11 +147,10 @@ def test_a_nan_reaches_no_earlier_chunk_or_other_sequence(variant, backend, devi
     [*((variant, {}) for variant in CHANNEL_GATED), ("gla", {"normalize": True})],
     ids=str,
 )
-@pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_decoding_continues_a_prefill(variant, options, backend, device):
     call = with_extreme_channels(make_call(variant, device, B=2, T=10, G=2, H=4, L=4, **options))
     want, final = attend(in_fp64(call), reference, output_final_state=True)
-    _, state = attend(tokens(call, slice(6)), backend="torch", output_final_state=True)
+    _, state = attend(tokens(call, slice(6)), backend=backend, output_final_state=True)
     slots = torch.tensor([1, 0], device=device)
     pool = state[slots]
     steps = [decode_step(pool, **step_arguments(call, t), slots=slots, backend=backend) for t in range(6, 10)]

@@ -35,7 +35,6 @@ BOTH = [
     ({"g": z(1, 6, 2)}, ValueError, "g must have shape [B,T,H] = [1, 6, 4] or [B,T,H,K]"),
     ({"g": z(1, 6, 2, 3)}, ValueError, "or [B,T,H,K] = [1, 6, 4, 3], got [1, 6, 2, 3]"),
     ({"g": z(1, 6, 4, 1)}, ValueError, "or [B,T,H,K] = [1, 6, 4, 3], got [1, 6, 4, 1]"),
-    ({"g": z(1, 6, 4, 3), "backend": "triton"}, ValueError, "a gate for each channel"),
     ({"g": -0.5}, TypeError, "g must be a tensor, got float"),
     ({"beta": z(1, 6, 4, 1)}, ValueError, "beta must have shape [B,T,H]"),
     ({"beta": z(1, 6, 4).bool()}, TypeError, "beta must be torch.bfloat16 or"),
@@ -107,6 +106,7 @@ def test_packing_needs_one_batch_row(no_work):
         ("linear", {"dtype": torch.float64}, TypeError, "bf16, fp16 or fp32, got torch.float64"),
         ("linear", {"K": 513}, ValueError, "K of at most 512, got 513"),
         ("linear", {"V": 513}, ValueError, "V of at most 512, got 513"),
+        ("gla", {"K": 257}, ValueError, "K of at most 256 with a gate for each channel, got 257"),
         ("delta", {"K": 257}, ValueError, "K of at most 256 with beta, got 257"),
     ],
 )

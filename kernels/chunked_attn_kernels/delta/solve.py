@@ -66,7 +66,7 @@ def invert(lower: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _inverse_norms(
+def inverse_norms(
     x: Rows, seq: Sequence, group: tl.tensor, start: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
     """[TILE], or ones without `qk_l2norm`."""
@@ -100,8 +100,8 @@ def solve_kernel(
         return
     group = group_of(h, spec)
     beta = load_scalars(beta_rows, seq, h, start, 0)
-    query_unit = _inverse_norms(q, seq, group, start, spec)
-    key_unit = _inverse_norms(k, seq, group, start, spec)
+    query_unit = inverse_norms(q, seq, group, start, spec)
+    key_unit = inverse_norms(k, seq, group, start, spec)
     from_start = decay_from_start(sums, seq, h, start, None, spec)
     key_score = beta * key_unit
     key_write = key_score * decay_to_end(sums, seq, h, start, None, spec)

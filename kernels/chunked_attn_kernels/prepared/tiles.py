@@ -31,6 +31,12 @@ def empty_gradient(call: Call) -> Prepared:
 
 
 @triton.jit
+def prepared_rows(x: tl.tensor, spec: tl.constexpr) -> Rows:
+    """A dense [B,T,H,K] tensor."""
+    return Rows(x, 0, spec.H * spec.K, spec.K)
+
+
+@triton.jit
 def load_prepared(
     x: tl.tensor,
     seq: Sequence,
@@ -40,8 +46,7 @@ def load_prepared(
     BLOCK: tl.constexpr,
     spec: tl.constexpr,
 ) -> tl.tensor:
-    """[TILE, BLOCK] of a dense [B,T,H,K] tensor."""
-    return load_tile(Rows(x, 0, spec.H * spec.K, spec.K), seq, h, start, column, BLOCK, spec.K)
+    return load_tile(prepared_rows(x, spec), seq, h, start, column, BLOCK, spec.K)
 
 
 @triton.jit
@@ -54,7 +59,7 @@ def store_prepared(
     tile: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
-    store_tile(Rows(x, 0, spec.H * spec.K, spec.K), seq, h, start, column, tile, spec.K)
+    store_tile(prepared_rows(x, spec), seq, h, start, column, tile, spec.K)
 
 
 def empty_tile_states(call: Call) -> TileStates:

@@ -10,6 +10,8 @@ import torch
 
 from ..buffers import Buckets, Gradients, Inputs, Outputs, Prepared, Upstream
 from ..call import Call
+from ..channel import gradient as channel_gradient
+from ..channel import prepare as channel
 from ..delta import solve, solve_gradient
 from ..gate.gradient import empty_dg_parts, gate_gradient
 from ..gate.sums import gate_sums
@@ -36,12 +38,21 @@ def keepable(call: Call) -> list[Group]:
 
 
 def _prepare(call: Call, x: Inputs) -> Prepared:
-    tiles, _ = solve.prepare(call, x, sums=gate_sums(call, x.g), for_backward=False)
+    if call.problem.channel:
+        tiles, _ = channel.prepare(call, x, for_backward=False)
+    else:
+        tiles, _ = solve.prepare(call, x, sums=gate_sums(call, x.g), for_backward=False)
     return tiles
 
 
 def _prepare_again(call: Call, x: Inputs, out: Gradients) -> tuple[Prepared, Callable[[Prepared], None]]:
     """The tiles, and the launches that fill dq, dk, dg and dbeta from their gradient."""
+    if call.problem.channel:
+        tiles, kept = channel.prepare(call, x, for_backward=True)
+        return tiles, lambda dtiles: channel_gradient.prepare_gradient(
+            call, x, prepared=tiles, kept=kept, dprepared=dtiles, out=out
+        )
+
     sums, dg_parts = gate_sums(call, x.g), empty_dg_parts(call)
     tiles, solved = solve.prepare(call, x, sums=sums, for_backward=True)
 

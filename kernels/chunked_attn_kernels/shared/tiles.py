@@ -41,8 +41,13 @@ def token_pointers(
     x: Rows, seq: Sequence, head: tl.tensor, start: tl.tensor, COUNT: tl.constexpr
 ) -> tl.tuple:
     """[COUNT] pointers to the tokens from `start` on, and which of them exist."""
+    return row_pointers(x, seq, head, start, tl.arange(0, COUNT))
+
+
+@triton.jit
+def row_pointers(x: Rows, seq: Sequence, head: tl.tensor, start: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    """The same for the tokens `start + rows`, in the shape of `rows`."""
     base = x.ptr + seq.batch * x.gap + (seq.row0 + start) * x.stride_t + head.to(tl.int64) * x.stride_h
-    rows = tl.arange(0, COUNT)
     started = tl.where(seq.offset, rows >= seq.first - start, True)
     return base + rows * x.stride_t, started & (rows < seq.end - start)
 

@@ -128,7 +128,7 @@ def _advance(
     REVERSE: tl.constexpr,
 ) -> tl.tensor:
     """Moves the buckets through the segment [lo, hi)."""
-    if transitions is not None:
+    if spec.delta or spec.prepared:
         return transform(buckets, transitions, seq, h, lo, hi, spec, REVERSE)
     else:
         return buckets * decay_across(sums, seq, h, lo, hi, spec)

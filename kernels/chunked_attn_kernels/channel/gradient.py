@@ -1,0 +1,189 @@
+"""From the gradients of a tile's prepared matrices to dq, dk and dg, for a gate for each channel.
+
+Strips are flipped here. Every product then sums over tokens, and takes the one before it from registers.
+"""
+
+import triton
+import triton.language as tl
+
+from ..buffers import Gradients, Inputs, Prepared
+from ..call import Call, Packing, Rows, kernel, rows
+from ..prepared.tiles import prepared_rows
+from ..shared.positions import LOG_TILE, TILE, Sequence, locate, split
+from ..shared.tiles import as_operand, dot, group_of, load_tile, row_pointers, store_tile, tile_at
+from .decays import FROM_START, TO_END, add_gate_gradient, decays, is_newer, split_gates, tile_decay
+from .prepare import Intermediates
+from .solve_gradient import solve_gradient
+from .strips import (
+    CHANNELS,
+    STRIP,
+    STRIPS,
+    flip,
+    load_strips,
+    runs,
+    strip_tuning,
+    tokens,
+    whole,
+    widened,
+)
+
+
+@triton.jit
+def _load(
+    x: Rows, seq: Sequence, head: tl.tensor, start: tl.tensor, column: tl.tensor, spec: tl.constexpr
+) -> tl.tensor:
+    return widened(load_strips(x, seq, head, start, column, spec, True), True)
+
+
+@triton.jit
+def _load_weights(square: tl.tensor, RUN: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """[STRIPS, RUN, STRIP]: each token's row of a square, or of its transpose, as far as its run goes."""
+    other, token = tokens(1, RUN), tokens(2)
+    return tl.load(square + (other * TILE + token if TRANSPOSED else token * TILE + other))
+
+
+@triton.jit
+def _weighted(x: tl.tensor, weights: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """For each token, the sum of x over its run by those weights."""
+    return dot(flip(runs(flip(as_operand(x, spec)), weights.shape[1])), weights, None, spec)
+
+
+@triton.jit
+def _by_span(dpairs: tl.tensor, spec: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tuple:
+    """For each span, the weights between the two halves of each run."""
+    by_span = ()
+    for span in tl.static_range(LOG_TILE):
+        weights = _load_weights(dpairs, max(STRIP, 2 << span), TRANSPOSED)
+        other, token = tokens(1, weights.shape[1]), tokens(2)
+        if not spec.delta:  # dA₀ᵀ takes the place of dMᵀ.
+            weights = tl.where(token > other, weights, _load_weights(dpairs, weights.shape[1], True))
+        by_span += (tl.where((token >> span) ^ 1 == other >> span, weights, 0.0).to(weights.dtype),)
+    return by_span
+
+
+@triton.jit
+def _project(
+    dx: Rows, x: Rows, units: tl.tensor, seq: Sequence, h: tl.tensor, start: tl.tensor, spec: tl.constexpr
+) -> None:
+    """The L2 norm's last step: takes out of each stored row of dx its part along x."""
+    gradient = load_tile(dx, seq, h, start, 0, spec.KP, spec.K).to(tl.float32)
+    unit = load_tile(x, seq, h, start, 0, spec.KP, spec.K) * tl.load(units + tl.arange(0, TILE))[:, None]
+    store_tile(dx, seq, h, start, 0, gradient - unit * tl.sum(unit * gradient, 1, keep_dims=True), spec.K)
+
+
+@kernel
+def channel_gradient_kernel(
+    q: Rows,
+    k: Rows,
+    g: Rows,
+    beta_rows: Rows,
+    scores: tl.tensor,
+    kept: Intermediates,
+    dprepared: Prepared,
+    dq_rows: Rows,
+    dk_rows: Rows,
+    dg_rows: Rows,
+    packing: Packing,
+    T: tl.tensor,
+    N: tl.tensor,
+    U: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
+    block_index, h = split(tl.program_id(0), spec.H)
+    seq, start, spare = locate(block_index, TILE, packing, T, N, spec)
+    if spare:
+        return
+    group = group_of(h, spec)
+    dpairs = tile_at(dprepared.scores, seq, h, start, TILE * TILE, spec)
+    ddiagonal = tl.load(dpairs + tokens(2) * (TILE + 1)).to(tl.float32)
+    by_row = _by_span(dpairs, spec, False)
+    if spec.delta:
+        by_column = _by_span(dpairs, spec, True)
+        removing = _load_weights(tile_at(scores, seq, h, start, TILE * TILE, spec), TILE, True)
+        inverse = _load_weights(tile_at(kept.inverse, seq, h, start, TILE * TILE, spec), TILE, False)
+        pointers, exists = row_pointers(beta_rows, seq, h, start, tokens(2))
+        beta = tl.load(pointers, mask=exists, other=0.0).to(tl.float32)
+    if spec.qk_l2norm:
+        units = tile_at(kept.units, seq, h, start, 2 * TILE, spec)
+        query_unit, key_unit = tl.load(units + tokens(2)), tl.load(units + TILE + tokens(2))
+
+    for column in range(0, spec.K, CHANNELS):
+        channels = column + tl.arange(0, CHANNELS)
+        ddecay = tile_at(dprepared.decay, seq, h, start, spec.K, spec) + channels
+        ddecay = tl.load(ddecay, mask=channels < spec.K, other=0.0)
+        gates = split_gates(load_strips(g, seq, h, start, column, spec, True), spec, True)
+        query, key = _load(q, seq, group, start, column, spec), _load(k, seq, group, start, column, spec)
+        if spec.qk_l2norm:
+            query, key = query * query_unit, key * key_unit
+        dqueries = _load(prepared_rows(dprepared.queries, spec), seq, h, start, column, spec)
+        ddecayed_keys = _load(prepared_rows(dprepared.writes, spec), seq, h, start, column, spec)
+        if spec.delta:
+            ddecayed_keys = _weighted(ddecayed_keys, inverse, spec) * beta
+
+        # Each `dlog` is the gradient of the logarithm of a decay.
+        dg = tl.zeros((STRIPS, CHANNELS, STRIP), tl.float32)
+        dsums = tl.zeros((STRIPS, CHANNELS, STRIPS), tl.float32)
+        dk = decays(gates, TO_END, True) * ddecayed_keys
+        dg, dsums = add_gate_gradient(dg, dsums, key * dk, TO_END, spec)
+        from_start = decays(gates, FROM_START, True)
+        dq = from_start * dqueries
+        dlog = query * dq
+        if spec.delta:
+            derases = _load(prepared_rows(dprepared.erases, spec), seq, h, start, column, spec)
+            dkey = from_start * (derases - _weighted(dqueries, removing, spec))
+            dk += dkey
+            dlog += key * dkey
+        dg, dsums = add_gate_gradient(dg, dsums, dlog, FROM_START, spec)
+        dq += ddiagonal * key
+        dk += ddiagonal * query
+
+        for span in tl.static_range(LOG_TILE - 1, -1, -1):
+            factors, newer = decays(gates, span, True), is_newer(2, span)
+            mixed = tl.where(newer, query, key)
+            dmixed = factors * _weighted((key if spec.delta else mixed) * factors, by_row[span], spec)
+            dq = tl.where(newer, dq + dmixed, dq)
+            dk = tl.where(newer, dk, dk + dmixed)
+            dlog = mixed * dmixed
+            if spec.delta:
+                dkey = factors * _weighted(mixed * factors, by_column[span], spec)
+                dk += dkey
+                dlog += key * dkey
+            dg, dsums = add_gate_gradient(dg, dsums, dlog, span, spec)
+        dg += (tl.trans(tl.sum(dsums, 0)) + (ddecay * tile_decay(gates))[None, :])[:, :, None]
+
+        if spec.finishes_norm:
+            dq, dk = dq * query_unit, dk * key_unit
+        store_tile(dq_rows, seq, h, start, column, whole(flip(dq)), spec.K)
+        store_tile(dk_rows, seq, h, start, column, whole(flip(dk)), spec.K)
+        store_tile(dg_rows, seq, h, start, column, whole(flip(dg)), spec.K)
+
+    if spec.finishes_norm:
+        tl.debug_barrier()
+        _project(dq_rows, q, units, seq, h, start, spec)
+        _project(dk_rows, k, units + TILE, seq, h, start, spec)
+
+
+def prepare_gradient(
+    call: Call, x: Inputs, *, prepared: Prepared, kept: Intermediates, dprepared: Prepared, out: Gradients
+) -> None:
+    """Fills dq, dk, dg and dbeta."""
+    if x.beta is not None:
+        dpairs = solve_gradient(
+            call, beta=x.beta, prepared=prepared, kept=kept, dprepared=dprepared, dbeta=out.beta
+        )
+        dprepared = dprepared._replace(scores=dpairs)
+    call.launch(
+        channel_gradient_kernel,
+        call.tiles * call.problem.H,
+        strip_tuning(call, stages=2 if call.problem.delta else 3),
+        q=rows(x.q),
+        k=rows(x.k),
+        g=rows(x.g),
+        beta_rows=rows(x.beta),
+        scores=prepared.scores if call.problem.delta else None,
+        kept=kept._replace(pairs=None, decayed_keys=None),
+        dprepared=dprepared,
+        dq_rows=rows(out.q),
+        dk_rows=rows(out.k),
+        dg_rows=rows(out.g),
+    )

@@ -1,0 +1,170 @@
+"""A tile's prepared matrices, for a gate for each channel."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from .. import plan
+from ..buffers import Inputs, Prepared
+from ..call import Call, Packing, Rows, kernel, rows
+from ..delta.solve import inverse_norms, invert
+from ..prepared.tiles import empty_prepared, load_prepared, store_prepared
+from ..shared.positions import LOG_TILE, TILE, Sequence, locate, split
+from ..shared.tiles import as_operand, dot, group_of, load_scalars, load_square, store_square, tile_at
+from ..shared.weights import within_level
+from .decays import FROM_START, TO_END, decays, is_newer, split_gates, tile_decay
+from .strips import CHANNELS, STRIP, STRIPS, flip, load_strips, runs, strip_tuning, whole, widened
+
+
+class Intermediates(NamedTuple):
+    """What the backward pass needs beside the prepared matrices. All but `units` come with beta only."""
+
+    units: Any  # [tiles, H, 2, TILE]: with `qk_l2norm`, the inverse lengths of q and of k
+    pairs: Any  # [tiles, H, TILE, TILE]: M below the diagonal, and A₀ᵀ from it up
+    inverse: Any  # [tiles, H, TILE, TILE]: (I + M diag(β))⁻¹, so that R = diag(β) · inverse
+    decayed_keys: Any  # [B,T,H,K]: K_d
+
+
+@triton.jit
+def _zero_products() -> tl.tuple:
+    """For each span, room for a strip's tokens against those of its run."""
+    products = ()
+    for span in tl.static_range(LOG_TILE):
+        products += (tl.zeros((STRIPS, STRIP, max(STRIP, 2 << span)), tl.float32),)
+    return products
+
+
+@triton.jit
+def _merged(products: tl.tuple, diagonal: tl.tensor) -> tl.tensor:
+    """[TILE, TILE]: each pair of tokens from the product of the span that parts them."""
+    pairs = whole(diagonal)
+    for span in tl.static_range(LOG_TILE):
+        x = products[span]
+        x = tl.broadcast_to(x[:, :, None, :], (STRIPS, STRIP, TILE // x.shape[2], x.shape[2]))
+        pairs = tl.where(within_level(span), pairs, tl.reshape(x, (TILE, TILE)))
+    return pairs
+
+
+@triton.jit
+def _solve(
+    pairs: tl.tensor,
+    beta_rows: Rows,
+    prepared: Prepared,
+    kept: Intermediates,
+    seq: Sequence,
+    h: tl.tensor,
+    start: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
+    """Turns the stored A₀, Q̂ and K_d into A = A₀ R, Q̂ - A E and Rᵀ K_d."""
+    # A₀ goes through memory: on Hopper, Triton has miscompiled a transposed product that feeds another.
+    store_square(kept.pairs, seq, h, start, pairs, spec)
+    tl.debug_barrier()
+    beta = load_scalars(beta_rows, seq, h, start, 0)
+    index = tl.arange(0, TILE)
+    scores = load_square(kept.pairs, seq, h, start, spec, True)
+    inverse = invert(pairs * beta[None, :], spec)
+    if kept.inverse is not None:
+        store_square(kept.inverse, seq, h, start, inverse, spec)
+    mixing = as_operand(inverse * beta[:, None], spec)
+    scores = dot(tl.where(index[:, None] >= index[None, :], scores, 0.0), mixing, None, spec)
+    removed = as_operand(-scores, spec)
+    for column in range(0, spec.K, spec.BK):
+        queries = load_prepared(prepared.queries, seq, h, start, column, spec.BK, spec)
+        erases = load_prepared(prepared.erases, seq, h, start, column, spec.BK, spec)
+        keys = load_prepared(kept.decayed_keys, seq, h, start, column, spec.BK, spec)
+        queries = dot(removed, erases, queries.to(tl.float32), spec)
+        writes = as_operand(dot(tl.trans(keys), mixing, None, spec), spec)  # [BK, TILE]
+        tl.debug_barrier()  # Other threads have read what these overwrite.
+        store_prepared(prepared.queries, seq, h, start, column, queries, spec)
+        store_prepared(prepared.writes, seq, h, start, column, tl.trans(writes), spec)
+    store_square(prepared.scores, seq, h, start, scores, spec)
+
+
+@kernel
+def channel_prepare_kernel(
+    q: Rows,
+    k: Rows,
+    g: Rows,
+    beta: Rows,
+    prepared: Prepared,
+    kept: Intermediates,
+    packing: Packing,
+    T: tl.tensor,
+    N: tl.tensor,
+    U: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
+    block_index, h = split(tl.program_id(0), spec.H)
+    seq, start, spare = locate(block_index, TILE, packing, T, N, spec)
+    if spare:
+        return
+    group = group_of(h, spec)
+    index = tl.arange(0, TILE)
+    query_unit = inverse_norms(q, seq, group, start, spec)
+    key_unit = inverse_norms(k, seq, group, start, spec)
+    if kept.units is not None:
+        units = tile_at(kept.units, seq, h, start, 2 * TILE, spec)
+        tl.store(units + index, query_unit)
+        tl.store(units + TILE + index, key_unit)
+
+    products, diagonal = _zero_products(), tl.zeros((STRIPS, STRIP, 1), tl.float32)
+    for column in range(0, spec.K, CHANNELS):
+        gates = split_gates(load_strips(g, seq, h, start, column, spec, False), spec, False)
+        query = widened(load_strips(q, seq, group, start, column, spec, False), False)
+        key = widened(load_strips(k, seq, group, start, column, spec, False), False)
+        if spec.qk_l2norm:
+            query *= tl.reshape(query_unit, (STRIPS, STRIP, 1))
+            key *= tl.reshape(key_unit, (STRIPS, STRIP, 1))
+
+        channels = column + tl.arange(0, CHANNELS)
+        decay = tile_at(prepared.decay, seq, h, start, spec.K, spec) + channels
+        tl.store(decay, tile_decay(gates), mask=channels < spec.K)
+        from_start = decays(gates, FROM_START, False)
+        store_prepared(prepared.queries, seq, h, start, column, whole(query * from_start), spec)
+        if spec.delta:
+            store_prepared(prepared.erases, seq, h, start, column, whole(key * from_start), spec)
+        decayed_keys = whole(key * decays(gates, TO_END, False))
+        store_prepared(kept.decayed_keys, seq, h, start, column, decayed_keys, spec)
+
+        # With queries in the newer half of each run and keys in the older, `mixed` against itself gives A₀
+        # and its transpose. Keys against `mixed` give M in place of A₀.
+        diagonal += tl.sum(query * key, 2, keep_dims=True)
+        updated = ()
+        for span in tl.static_range(LOG_TILE):
+            factors = decays(gates, span, False, EXACT=spec.fp32_operands)
+            mixed = as_operand(tl.where(is_newer(1, span), query, key) * factors, spec)
+            others = flip(runs(mixed, products[span].shape[2]))
+            updated += (dot(key * factors if spec.delta else mixed, others, products[span], spec),)
+        products = updated
+
+    pairs = _merged(products, diagonal)
+    if spec.delta:
+        _solve(pairs, beta, prepared, kept, seq, h, start, spec)
+    else:
+        store_square(
+            prepared.scores, seq, h, start, tl.where(index[:, None] >= index[None, :], pairs, 0.0), spec
+        )
+
+
+def prepare(call: Call, x: Inputs, *, for_backward: bool) -> tuple[Prepared, Intermediates]:
+    """The second result is of use only `for_backward`."""
+    problem, prepared = call.problem, empty_prepared(call)
+    units = call.per_tile(2, plan.TILE) if for_backward and problem.qk_l2norm else None
+    if for_backward and problem.delta:
+        kept = Intermediates(units, call.squares(), call.squares(), call.per_token(problem.H, problem.K))
+    else:  # The results take the place of what they are made from.
+        kept = Intermediates(units, pairs=prepared.scores, inverse=None, decayed_keys=prepared.writes)
+    call.launch(
+        channel_prepare_kernel,
+        call.tiles * problem.H,
+        strip_tuning(call, stages=3),
+        q=rows(x.q),
+        k=rows(x.k),
+        g=rows(x.g),
+        beta=rows(x.beta),
+        prepared=prepared,
+        kept=kept,
+    )
+    return prepared, kept
