@@ -210,7 +210,7 @@ def _empty_gradients(call: Call, x: Inputs) -> Gradients:
         v=call.per_token(problem.H, problem.V, dtype=x.v.dtype),
         level_scales=_empty_parts(call, x.level_scales, tiling.SCALE_PARTS),
         g=_empty_parts(call, x.g, 1),
-        beta=_empty_parts(call, x.beta, tiling.BETA_PARTS),
+        beta=_empty_parts(call, x.beta, 1),
         initial=call.state() if problem.initial else None,
     )
 
@@ -272,7 +272,5 @@ def backward(
         dq, dk = finish_gradients(call, partial_dq=out.q, partial_dk=out.k, q=x.q, k=x.k)
         out = out._replace(q=dq, k=dk)
     clear_outside(call, out.q, out.k, out.v, out.level_scales, out.g, out.beta)
-    out = out._replace(
-        level_scales=_summed(call, out.level_scales, level_scales), beta=_summed(call, out.beta, beta)
-    )
+    out = out._replace(level_scales=_summed(call, out.level_scales, level_scales))
     return out._replace(initial=None) if initial_state is None else out

@@ -75,5 +75,5 @@ class Gradients(NamedTuple):
     v: Buffer
     level_scales: Buffer | None  # [B,T,H * SCALE_PARTS,L]: partial sums
     g: Buffer | None
-    beta: Buffer | None  # [B,T,H * BETA_PARTS]
+    beta: Buffer | None
     initial: Buffer | None

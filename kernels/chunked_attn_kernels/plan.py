@@ -76,8 +76,7 @@ class Tiling(NamedTuple):
     DG_PARTS: int  # Programs that leave a part of dg for one tile and head.
     SUMS: int  # Numbers that gate/sums.py stores for one tile and head.
     DECAYS: int  # Numbers in a tile's decay.
-    SCALE_PARTS: int  # Partial sums that a route leaves of each level scale's gradient, and of each dbeta.
-    BETA_PARTS: int
+    SCALE_PARTS: int  # Partial sums that a route leaves of each level scale's gradient.
     prepared: bool  # A first launch turns each tile into `Prepared` matrices.
     folded_norm: bool  # The route takes q and k without their L2 norm.
     finishes_norm: bool  # One of its programs has whole rows of dq and dk, and takes them back through it.
@@ -175,11 +174,10 @@ def _tiling(problem: Problem, route: Route, chunk_size: int, settings: Settings)
         SV=SV,
         SWEEPS=cdiv(VS, SV),
         HB=HB,
-        DG_PARTS=2 * NK if sweeps else cdiv(K, TILE) if route is Route.DECAY_SCAN else NK,
+        DG_PARTS=1 if prepared else 2 if sweeps else cdiv(K, TILE) if route is Route.DECAY_SCAN else NK,
         SUMS=4 + TILE * (2 if fp32 else 1),
         DECAYS=K if problem.channel else 1,
         SCALE_PARTS=1 if prepared else NK,
-        BETA_PARTS=1 if problem.channel else NK,
         prepared=prepared,
         folded_norm=folded_norm,
         finishes_norm=folded_norm and (NK == 1 or problem.channel) and problem.H == problem.G * HB,

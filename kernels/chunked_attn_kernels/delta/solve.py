@@ -60,7 +60,8 @@ def invert(lower: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     else:
         # fp16 has the digits of tf32 at twice its rate, and no entry is over 2 while the rule is stable.
         inverse = _invert_by_doubling(lower.to(tl.float16), spec.precision)
-        if tl.sum(inverse) * 0.0 != 0.0:  # It overflowed: the keys are long, or the gate grows.
+        exponent = (tl.sum(inverse).to(tl.int32, bitcast=True) >> 23) & 255
+        if exponent == 255:  # Not finite: the keys are long, or the gate grows.
             inverse = _invert_by_doubling(lower.to(tl.bfloat16), spec.precision)
     return inverse
 
@@ -109,6 +110,10 @@ def solve_kernel(
 
     overlaps = key_products(k, group, start, k, group, start, seq, spec)
     overlaps = decayed(overlaps * key_unit[:, None] * key_score[None, :], sums, seq, h, start, spec, False)
+    if prepared is not None:
+        scores = key_products(q, group, start, k, group, start, seq, spec)
+        scores = decayed(scores * query_unit[:, None] * key_score[None, :], sums, seq, h, start, spec, False)
+        scores = as_operand(scores, spec)
     if solved.factors is not None:
         tl.store(factor_at(solved, seq, h, start, BETA, spec), beta)
         tl.store(factor_at(solved, seq, h, start, KEY_SCORE, spec), key_score)
@@ -124,8 +129,6 @@ def solve_kernel(
         store_square(solved.inverse, seq, h, start, inverse, spec)
 
     if prepared is not None:
-        scores = key_products(q, group, start, k, group, start, seq, spec)
-        scores = decayed(scores * query_unit[:, None] * key_score[None, :], sums, seq, h, start, spec, False)
         scores = dot(scores, inverse, None, spec)
         store_square(prepared.scores, seq, h, start, scores, spec)
         removed = as_operand(scores * -key_read[None, :], spec)

@@ -4,40 +4,64 @@ With A = A₀ diag(β) U, Q̃ = γ q - A E, E = γ k and W = (diag(β) U)ᵀ τ 
 
     dA Uᵀ in the scores, where dA = dscores - dQ̃ Eᵀ,        -(Aᵀ dA + W dWᵀ) Uᵀ in M diag(β),
 
-and the links give dQ̃ to the queries, dE - Aᵀ dQ̃ to the keys that read and U dW to those that write.
+and the links give dQ̃ to the queries, dE - Aᵀ dQ̃ to the keys that read and U dW to those that write. The first
+kernel reduces all of that to dβ, dg and the gradients of q kᵀ and k kᵀ. The second is then only products.
 """
 
+import triton
 import triton.language as tl
 
 from ..buffers import Gradients, Inputs, Prepared, Solved
 from ..call import Call, Packing, Rows, kernel, rows
-from ..gate.gradient import store_dg_parts
+from ..gate.gradient import inner_pairs, store_dg_parts
 from ..launch import Buffer
 from ..prepared.tiles import load_prepared
 from ..shared.positions import TILE, locate, split
 from ..shared.tiles import (
+    as_operand,
     dot,
     group_of,
+    key_products,
     load_keys,
     load_square,
     store_scalars,
     store_square,
     store_tile,
-    through_norm,
     tile_at,
 )
-from ..shared.weights import decay_from_start, decay_to_end, tile_decay
-from .pairs import add_link, mirrored, overlap_pairs, query_pairs, score_pairs
-from .solved import BETA, KEY_READ, KEY_UNIT, QUERY_READ, factor
+from ..shared.weights import decay_to_end, decayed, tile_decay, within_level
+from .solved import (
+    BETA,
+    KEY_READ,
+    KEY_SCORE,
+    KEY_UNIT,
+    KEY_WRITE,
+    QUERY_READ,
+    QUERY_UNIT,
+    before_norm,
+    factor,
+)
+
+
+@triton.jit
+def _lower(x: tl.tensor) -> tl.tensor:
+    """What lies above the diagonal is no gradient, and under a growing gate it may have overflowed."""
+    index = tl.arange(0, TILE)
+    return tl.where(index[:, None] >= index[None, :], x, 0.0)
 
 
 @kernel
 def solve_gradient_kernel(
-    prepared: Prepared,
+    q: Rows,
+    k: Rows,
+    scores: tl.tensor,
     dprepared: Prepared,
-    inverse: tl.tensor,
-    dscores: tl.tensor,
-    doverlaps: tl.tensor,
+    solved: Solved,
+    sums: tl.tensor,
+    dqk: tl.tensor,
+    dkk: tl.tensor,
+    dbeta: Rows,
+    dg_parts: tl.tensor,
     packing: Packing,
     T: tl.tensor,
     N: tl.tensor,
@@ -48,21 +72,62 @@ def solve_gradient_kernel(
     seq, start, spare = locate(block_index, TILE, packing, T, N, spec)
     if spare:
         return
-    erased = tl.zeros((TILE, TILE), tl.float32)
-    written = tl.zeros((TILE, TILE), tl.float32)
-    for column in range(0, spec.K, spec.BK):
-        dqueries = load_prepared(dprepared.queries, seq, h, start, column, spec.BK, spec)
-        erases = load_prepared(prepared.erases, seq, h, start, column, spec.BK, spec)
-        erased = dot(dqueries, tl.trans(erases), erased, spec)
-        writes = load_prepared(prepared.writes, seq, h, start, column, spec.BK, spec)
-        dwrites = load_prepared(dprepared.writes, seq, h, start, column, spec.BK, spec)
-        written = dot(writes, tl.trans(dwrites), written, spec)
-    # The upper triangles hold no gradient, and reach only the upper triangles of the results.
-    dmixed = load_square(dprepared.scores, seq, h, start, spec, False) - erased
-    written = dot(load_square(prepared.scores, seq, h, start, spec, True), dmixed, written, spec)
-    transposed = load_square(inverse, seq, h, start, spec, True)
-    store_square(dscores, seq, h, start, dot(dmixed, transposed, None, spec), spec)
-    store_square(doverlaps, seq, h, start, -dot(written, transposed, None, spec), spec)
+    group = group_of(h, spec)
+    key_read = factor(solved, seq, h, start, KEY_READ, spec)
+    key_score = factor(solved, seq, h, start, KEY_SCORE, spec)
+    key_unit = factor(solved, seq, h, start, KEY_UNIT, spec)
+    beta = factor(solved, seq, h, start, BETA, spec)
+
+    erased = tl.zeros((TILE, TILE), tl.float32)  # dQ̃ kᵀ
+    written = tl.zeros((TILE, TILE), tl.float32)  # k dWᵀ
+    read = tl.zeros((TILE,), tl.float32)  # The readers' part of dg
+    for block in range(spec.NK):
+        keys = load_keys(k, seq, group, start, block, spec)
+        dqueries = load_prepared(dprepared.queries, seq, h, start, block * spec.BK, spec.BK, spec)
+        dwrites = load_prepared(dprepared.writes, seq, h, start, block * spec.BK, spec.BK, spec)
+        erased = dot(dqueries, tl.trans(keys), erased, spec)
+        written = dot(keys, tl.trans(dwrites), written, spec)
+        if spec.gated:
+            queries = load_keys(q, seq, group, start, block, spec).to(tl.float32)
+            derases = load_prepared(dprepared.erases, seq, h, start, block * spec.BK, spec.BK, spec)
+            read += tl.sum(queries * dqueries, 1) * factor(solved, seq, h, start, QUERY_READ, spec)
+            read += tl.sum(keys.to(tl.float32) * derases, 1) * key_read
+
+    mixed = load_square(scores, seq, h, start, spec, False)
+    inverse = load_square(solved.inverse, seq, h, start, spec, False)
+    erased = _lower(erased * key_read[None, :])
+    read -= tl.sum(erased * mixed, 0)
+    written = _lower(written * (key_unit * decay_to_end(sums, seq, h, start, None, spec))[:, None])
+    by_link = tl.sum(written * inverse, 1)
+    dmixed = as_operand(load_square(dprepared.scores, seq, h, start, spec, False) - erased, spec)
+    written = dot(tl.trans(inverse), written * beta[:, None], dot(tl.trans(mixed), dmixed, None, spec), spec)
+
+    pairs = decayed(dot(dmixed, tl.trans(inverse), None, spec), sums, seq, h, start, spec, False)
+    pairs *= factor(solved, seq, h, start, QUERY_UNIT, spec)[:, None]
+    store_square(dqk, seq, h, start, pairs * key_score[None, :], spec)
+    total = pairs * key_products(q, group, start, k, group, start, seq, spec)
+    pairs = decayed(dot(_lower(written), tl.trans(inverse), None, spec), sums, seq, h, start, spec, False)
+    pairs = tl.where(within_level(0), 0.0, pairs * -key_unit[:, None])
+    store_square(dkk, seq, h, start, pairs * key_score[None, :], spec)
+    total += pairs * key_products(k, group, start, k, group, start, seq, spec)
+    store_scalars(dbeta, seq, h, start, by_link + tl.sum(total, 0) * key_unit)
+
+    if spec.gated:
+        trace = tl.zeros((), tl.float32)
+        for block in range(spec.NK):
+            trace += tl.load(tile_at(dprepared.decay, seq, h, start, spec.NK, spec) + block)
+        across_tile = trace * tile_decay(sums, seq, h, start, spec)
+        store_dg_parts(
+            dg_parts, seq, h, start, 0, read + inner_pairs(total * key_score[None, :]), None, None, spec
+        )
+        store_dg_parts(dg_parts, seq, h, start, 0, by_link * beta, None, across_tile, spec)
+
+
+@triton.jit
+def _unit_gradient(acc: tl.tensor, own: tl.tensor, unit: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """What the route leaves as dq or dk, from the gradient of `own` with its inverse norms held constant."""
+    acc *= (1.0 / unit)[:, None]
+    return before_norm(acc, own, unit) if spec.finishes_norm else acc
 
 
 @kernel
@@ -71,14 +136,11 @@ def key_gradient_kernel(
     k: Rows,
     scores: tl.tensor,
     dprepared: Prepared,
-    dscores: tl.tensor,
-    doverlaps: tl.tensor,
+    dqk: tl.tensor,
+    dkk: tl.tensor,
     solved: Solved,
-    sums: tl.tensor,
     dq: Rows,
     dk: Rows,
-    dbeta: Rows,
-    dg_parts: tl.tensor,
     packing: Packing,
     T: tl.tensor,
     N: tl.tensor,
@@ -90,56 +152,39 @@ def key_gradient_kernel(
     seq, start, spare = locate(block_index, TILE, packing, T, N, spec)
     if spare:
         return
-    group, column = group_of(head_block * spec.HB, spec), block * spec.BK
-    queries = load_keys(q, seq, group, start, block, spec)
-    keys = load_keys(k, seq, group, start, block, spec)
+    first, column = head_block * spec.HB, block * spec.BK
+    queries = load_keys(q, seq, group_of(first, spec), start, block, spec)
+    keys = load_keys(k, seq, group_of(first, spec), start, block, spec)
 
     # dq first and dk after it, since the registers hold only one of them.
     acc = tl.zeros((TILE, spec.BK), tl.float32)
     for member in tl.range(spec.HB, disable_licm=True):  # Hoisted masks and addresses would spill.
-        h = head_block * spec.HB + member
-        pairs = load_square(dscores, seq, h, start, spec, False)
-        part = load_prepared(dprepared.queries, seq, h, start, column, spec.BK, spec).to(tl.float32)
-        acc, read = query_pairs(acc, pairs, queries, keys, solved, sums, seq, h, start, spec)
-        acc, linked = add_link(acc, part, queries, decay_from_start(sums, seq, h, start, None, spec))
-        if spec.gated:
-            read += linked * factor(solved, seq, h, start, QUERY_READ, spec)
-            across_tile = tl.load(tile_at(dprepared.decay, seq, h, start, spec.NK, spec) + block)
-            across_tile *= tile_decay(sums, seq, h, start, spec)
-            store_dg_parts(dg_parts, seq, h, start, 2 * block, read, None, None, spec)
-            store_dg_parts(dg_parts, seq, h, start, 2 * block, tl.zeros_like(read), None, across_tile, spec)
-    if spec.finishes_norm:
-        acc = through_norm(acc, queries.to(tl.float32))
+        h = first + member
+        dqueries = load_prepared(dprepared.queries, seq, h, start, column, spec.BK, spec)
+        acc += dqueries * factor(solved, seq, h, start, QUERY_READ, spec)[:, None]
+        acc = dot(load_square(dqk, seq, h, start, spec, False), keys, acc, spec)
+    acc = _unit_gradient(acc, queries, factor(solved, seq, first, start, QUERY_UNIT, spec), spec)
     store_tile(dq, seq, head_block, start, column, acc, spec.K)
 
     acc = tl.zeros((TILE, spec.BK), tl.float32)
     for member in tl.range(spec.HB, disable_licm=True):
-        h = head_block * spec.HB + member
-        pairs = load_square(dscores, seq, h, start, spec, True)
-        lower = load_square(doverlaps, seq, h, start, spec, False)
-        acc, by_score, read = score_pairs(acc, pairs, queries, keys, solved, sums, seq, h, start, spec)
-        pairs = mirrored(lower, tl.trans(lower)).to(tl.float32)
-        acc, by_overlap, spanned = overlap_pairs(acc, pairs, keys, solved, sums, seq, h, start, spec)
-
-        dqueries = load_prepared(dprepared.queries, seq, h, start, column, spec.BK, spec)
-        part = load_prepared(dprepared.erases, seq, h, start, column, spec.BK, spec).to(tl.float32)
-        part -= dot(load_square(scores, seq, h, start, spec, True), dqueries, None, spec)
-        acc, linked = add_link(acc, part, keys, decay_from_start(sums, seq, h, start, None, spec))
-        read += spanned + linked * factor(solved, seq, h, start, KEY_READ, spec)
-        beta, to_end = (
-            factor(solved, seq, h, start, BETA, spec),
-            decay_to_end(sums, seq, h, start, None, spec),
+        h = first + member
+        key_read = factor(solved, seq, h, start, KEY_READ, spec)
+        overlaps = load_square(dkk, seq, h, start, spec, False)
+        removed = as_operand(load_square(scores, seq, h, start, spec, False) * -key_read[None, :], spec)
+        writing = load_square(solved.inverse, seq, h, start, spec, False)
+        writing *= factor(solved, seq, h, start, KEY_WRITE, spec)[:, None]
+        acc += load_prepared(dprepared.erases, seq, h, start, column, spec.BK, spec) * key_read[:, None]
+        acc = dot(load_square(dqk, seq, h, start, spec, True), queries, acc, spec)
+        acc = dot(overlaps, keys, dot(tl.trans(overlaps), keys, acc, spec), spec)
+        acc = dot(
+            tl.trans(removed),
+            load_prepared(dprepared.queries, seq, h, start, column, spec.BK, spec),
+            acc,
+            spec,
         )
-        dwrites = load_prepared(dprepared.writes, seq, h, start, column, spec.BK, spec)
-        part = dot(load_square(solved.inverse, seq, h, start, spec, False), dwrites, None, spec)
-        acc, by_link = add_link(acc, part, keys, beta * to_end)
-        by_link *= to_end * factor(solved, seq, h, start, KEY_UNIT, spec)
-        store_scalars(dbeta, seq, h * spec.NK + block, start, by_score + by_overlap + by_link)
-        if spec.gated:
-            store_dg_parts(dg_parts, seq, h, start, 2 * block + 1, read, None, None, spec)
-            store_dg_parts(dg_parts, seq, h, start, 2 * block + 1, by_link * beta, None, 0.0, spec)
-    if spec.finishes_norm:
-        acc = through_norm(acc, keys.to(tl.float32))
+        acc = dot(writing, load_prepared(dprepared.writes, seq, h, start, column, spec.BK, spec), acc, spec)
+    acc = _unit_gradient(acc, keys, factor(solved, seq, first, start, KEY_UNIT, spec), spec)
     store_tile(dk, seq, head_block, start, column, acc, spec.K)
 
 
@@ -154,29 +199,16 @@ def prepare_gradient(
     out: Gradients,
     dg_parts: Buffer | None,
 ) -> None:
-    dscores, doverlaps = call.squares(), call.squares()
-    call.launch(
-        solve_gradient_kernel,
-        call.tiles * call.problem.H,
-        prepared=prepared,
-        dprepared=dprepared,
-        inverse=solved.inverse,
-        dscores=dscores,
-        doverlaps=doverlaps,
-    )
-    call.launch(
-        key_gradient_kernel,
-        call.tiles * (call.problem.H // call.tiling.HB) * call.tiling.NK,
-        q=rows(x.q),
-        k=rows(x.k),
-        scores=prepared.scores,
-        dprepared=dprepared,
-        dscores=dscores,
-        doverlaps=doverlaps,
-        solved=solved,
-        sums=sums,
-        dq=rows(out.q),
-        dk=rows(out.k),
-        dbeta=rows(out.beta),
-        dg_parts=dg_parts,
-    )
+    shared = {
+        "q": rows(x.q),
+        "k": rows(x.k),
+        "scores": prepared.scores,
+        "dprepared": dprepared,
+        "solved": solved,
+        "dqk": call.squares(),
+        "dkk": call.squares(),
+    }
+    programs = call.tiles * call.problem.H
+    call.launch(solve_gradient_kernel, programs, **shared, sums=sums, dbeta=rows(out.beta), dg_parts=dg_parts)
+    programs = call.tiles * (call.problem.H // call.tiling.HB) * call.tiling.NK
+    call.launch(key_gradient_kernel, programs, **shared, dq=rows(out.q), dk=rows(out.k))

@@ -37,3 +37,10 @@ def factor(
         return tl.load(factor_at(solved, seq, h, start, ROW, spec))
     else:
         return tl.full((TILE,), 1.0, tl.float32)
+
+
+@triton.jit
+def before_norm(acc: tl.tensor, own: tl.tensor, unit: tl.tensor) -> tl.tensor:
+    """The gradient of whole rows `own`, from that of their unit vectors and their inverse norms."""
+    radial = tl.sum(acc * own, 1) * unit * unit
+    return (acc - own * radial[:, None]) * unit[:, None]

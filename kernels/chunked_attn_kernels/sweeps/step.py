@@ -27,8 +27,8 @@ from ..shared.tiles import (
 from ..shared.weights import decayed
 
 
-def sweep_tuning(call: Call) -> Tuning:
-    return call.plan.tuning(stages=3 if call.tiling.KP <= 128 else 1)
+def sweep_tuning(call: Call, *, stages: int = 3) -> Tuning:
+    return call.plan.tuning(stages=stages if call.tiling.KP <= 128 else 1)
 
 
 def solved_keys(call: Call, x: Inputs) -> Rows | None:

@@ -149,7 +149,7 @@ def segment_summaries(
     call.launch(
         segment_summaries_kernel,
         call.segments * call.problem.H * (call.tiling.SWEEPS + transition_sweeps),
-        sweep_tuning(call),
+        sweep_tuning(call, stages=3 if moved is None else 2),  # Two programs must fit a multiprocessor.
         k=solved_keys(call, x),
         v=rows(x.v),
         tiles=tiles,
@@ -168,7 +168,7 @@ def sweep_prefixes(call: Call, *, tiles: Prepared) -> tuple[Buffer, Buffer]:
     call.launch(
         prefixes_kernel,
         call.segments * H * cdiv(K, call.tiling.SV),
-        sweep_tuning(call),
+        sweep_tuning(call, stages=2),
         tiles=tiles,
         moved=moved,
         prefixes=prefixes,
