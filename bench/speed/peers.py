@@ -27,15 +27,21 @@ def _fla(path: str, device: torch.device, stand_in: bool = False) -> Any:
     return _load(f"fla.{path}")
 
 
+def _by_channel(x: Tensors) -> bool:
+    return "g" in x and x["g"].ndim == x["q"].ndim
+
+
 def fla_operator(
     x: Tensors, normalize: bool, retention: bool, stand_in: bool = False
 ) -> Callable[[], Tensor]:
     # The scale is always passed: the log-linear operator defaults to 1.
     arguments: dict[str, Any] = {**x, "scale": x["q"].shape[-1] ** -0.5}
     if "level_scales" in x:
-        if "beta" in x or "g" not in x:
+        if "beta" in x or "g" not in x or _by_channel(x):
             raise Missing("it has only Log-Linear Mamba-2")
         name = "log_linear_attn"
+    elif _by_channel(x):
+        name = "kda" if "beta" in x else "gla"
     elif "beta" in x:
         name = "gated_delta_rule" if "g" in x else "delta_rule"
     elif retention:
@@ -54,18 +60,24 @@ def fla_step(x: Tensors, stand_in: bool = False) -> Callable[[Tensor], Tensor]:
     if "level_scales" in x:
         raise Missing("it has no log-linear decoding kernel")
     name = "gated_delta_rule" if "beta" in x else "simple_gla"
-    operator = _fla(f"ops.{name}.fused_recurrent_{name}", x["q"].device, stand_in)
     token = {name: value.unsqueeze(1) for name, value in x.items()}
+    if _by_channel(x):
+        name = "kda" if "beta" in x else "gla"
+    if name == "gla":
+        token["gk"] = token.pop("g")
+    operator = _fla(f"ops.{name}.fused_recurrent_{name}", x["q"].device, stand_in)
     return lambda state: operator(**token, initial_state=state, output_final_state=True)[0].squeeze(1)
 
 
 def transformers_operator(x: Tensors) -> Callable[[], Tensor]:
     """The plain PyTorch fallbacks. Their decorators would call installed kernels instead."""
-    if "level_scales" in x or "cu_seqlens" in x or "g" not in x:
-        raise Missing("it has only Mamba-2 and Gated DeltaNet, unpacked")
+    if "level_scales" in x or "cu_seqlens" in x or "g" not in x or (_by_channel(x) and "beta" not in x):
+        raise Missing("it has only Mamba-2, Gated DeltaNet and Kimi Delta Attention, unpacked")
     q, k, v, g = (x[name] for name in ("q", "k", "v", "g"))
     if "beta" in x:
         path = "transformers.models.qwen3_next.modeling_qwen3_next.torch_chunk_gated_delta_rule"
+        if _by_channel(x):
+            path = "transformers.models.kimi_linear.modeling_kimi_linear.chunk_kimi_delta_attention"
         rule = inspect.unwrap(_load(path))
         return lambda: rule(q, k, v, g, x["beta"], chunk_size=64)[0]
     scan = inspect.unwrap(_load("transformers.models.mamba2.modeling_mamba2.mamba2_chunk_scan"))
@@ -93,6 +105,8 @@ def fla_layer(kind: str, ours: Any, hidden: int, heads: int, device: torch.devic
     options = {
         "DeltaNet": {},
         "GatedDeltaNet": {"head_dim": 3 * hidden // (4 * heads)},
+        "GatedLinearAttention": {},
+        "KimiDeltaAttention": {"head_dim": hidden // heads},
         "LogLinearMamba2": {"head_dim": 2 * hidden // heads},
     }
     if kind not in options:

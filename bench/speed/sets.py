@@ -26,6 +26,12 @@ KINDS = (
     "LogLinearAttention",
     "DeltaNet",
 )
+CHANNEL_KINDS = (
+    "GatedLinearAttention",
+    "LogLinearGatedLinearAttention",
+    "KimiDeltaAttention",
+    "LogLinearKimiDeltaAttention",
+)
 TRAINING = ("training",)
 
 
@@ -65,7 +71,8 @@ def _scaling(T: int, *more: str) -> Operator:
 
 def _layer(kind: str) -> Layer:
     heads = {"Mamba2": 48, "LogLinearMamba2": 48, "GatedDeltaNet": 6, "LogLinearGatedDeltaNet": 6}
-    peer = ("fla",) if kind in ("LogLinearMamba2", "GatedDeltaNet", "DeltaNet") else ()
+    in_fla = ("LogLinearMamba2", "GatedDeltaNet", "DeltaNet", "GatedLinearAttention", "KimiDeltaAttention")
+    peer = ("fla",) if kind in in_fla else ()
     return Layer(kind, 2, 8192, 1536, heads.get(kind, 12), contenders=("triton", *peer))
 
 
@@ -80,6 +87,8 @@ def quick() -> Cases:
         "square/gated_delta": beside_fla("gated_delta", SQUARE),
         "square/log_gated_delta": Operator("log_gated_delta", SQUARE, contenders=("triton", "flat")),
         "square/gated": Operator("gated", SQUARE, contenders=("triton", "fla", "torch")),
+        "square/kda": beside_fla("kda", SQUARE),
+        "square/gla": beside_fla("gla", SQUARE),
         "long/gated": ours("gated", LONG),
         "square/log_gated": ours("log_gated", SQUARE),
         "long/log_gated": ours("log_gated", LONG),
@@ -106,10 +115,17 @@ def full() -> Cases:
         "long/gated_delta": Operator("gated_delta", LONG, contenders=("triton", "fla")),
         "packed/log_gated": Operator("log_gated", PAPER, documents=37, contenders=("triton", "fla")),
         "packed/gated_delta": everyone("gated_delta", SQUARE, documents=37),
+        "short/kda": everyone("kda", short(SQUARE, B=1)),
+        "long/kda": Operator("kda", LONG, contenders=("triton", "fla")),
+        "packed/kda": Operator("kda", SQUARE, documents=37, contenders=("triton", "fla")),
+        "square/log_gla": Operator("log_gla", SQUARE, contenders=("triton", "flat")),
+        "square/log_kda": Operator("log_kda", SQUARE, contenders=("triton", "flat")),
     }
+    for variant in variant_names(Gate.CHANNEL):
+        cases[f"decode/{variant}"] = Decoding(variant, SERVING, contenders=("triton", "fla"))
     cases |= {f"scaling/{2**n}": _scaling(2**n, "fla") for n in range(10, 18)}
     cases |= _serving(SERVING, SQUARE, "triton", torch.bfloat16)
-    cases |= {f"layer/{kind}": _layer(kind) for kind in KINDS}
+    cases |= {f"layer/{kind}": _layer(kind) for kind in KINDS + CHANNEL_KINDS}
     return cases | {f"model/{kind}": Model(kind, 2, 8192, 768, 6, contenders=("triton",)) for kind in KINDS}
 
 
@@ -122,6 +138,7 @@ def cpu() -> Cases:
     cases: Cases = {
         "peers/gated_delta": beside_peers("gated_delta", short._replace(G=8, K=128, V=128)),
         "peers/gated": beside_peers("gated", short._replace(K=128)),
+        "peers/kda": beside_peers("kda", short._replace(T=512, G=8, K=128, V=128)),
         "ungrouped/log_gated": operator(
             "log_gated", heads._replace(G=8), contenders=("torch", "flat", "softmax")
         ),
@@ -158,7 +175,7 @@ def candidates() -> Cases:
 
 def host() -> Cases:
     cases: Cases = {}
-    for name in variant_names(Gate.NONE, Gate.HEAD):
+    for name in variant_names(*Gate):
         contenders = ("triton", "flat", "fla") if Variant.named(name).levels else ("triton", "fla")
         cases[f"sequence/{name}"] = Host(name, contenders=contenders)
         cases[f"decode/{name}"] = Host(name, contenders=contenders, modes=("decode",))

@@ -72,7 +72,7 @@ def test_rehearsal(tmp_path):
         assert drawn == {"full-scaling", "full-state", "full-chunk", "full-model"}
 
 
-@pytest.mark.parametrize("kind", sets.KINDS)
+@pytest.mark.parametrize("kind", sets.KINDS + sets.CHANNEL_KINDS)
 def test_every_layer_passes_its_check(kind):
     """On the PyTorch path, which is quicker than the interpreter."""
     case = replace(sets.full()[f"layer/{kind}"].tiny(), contenders=("torch",), modes=("training",))
@@ -179,7 +179,7 @@ def fla_on_the_cpu(monkeypatch):
     """Each of its operators takes its real arguments and defaults, and computes by our reference."""
     pytest.importorskip("fla.ops")
 
-    def stand_in(path, device):
+    def stand_in(path, device, on_any_device=False):
         module, name = f"fla.{path}".rsplit(".", 1)
         signature = inspect.signature(getattr(import_module(module), name))
 
@@ -200,6 +200,10 @@ def fla_on_the_cpu(monkeypatch):
                 "cu_seqlens",
             )
             call = {key: x for key, x in bound.arguments.items() if key in known}
+            if "gk" in given:
+                call["g"] = given["gk"]
+            if "g" in given or "gk" in given:
+                assert call["g"].ndim == (4 if module in ("fla.ops.gla", "fla.ops.kda") else 3)
             if "retention" in name:
                 heads = torch.arange(call["v"].shape[2])
                 call["g"] = (1 - 2.0 ** (-5 - heads)).log().expand(call["v"].shape[:3])
@@ -214,19 +218,22 @@ def test_flas_operators_get_the_right_arguments(fla_on_the_cpu):
     peer = {"contenders": ("fla",), "dtype": torch.float32}
     cases = [
         Operator(v, SMALL, documents=3, **peer)
-        for v in ("linear", "gated", "delta", "gated_delta", "log_gated")
+        for v in ("linear", "gated", "delta", "gated_delta", "log_gated", "gla", "kda")
     ]
     cases += [
         Operator("linear", SMALL, normalize=True, **peer),
         Operator("gated", SMALL, retention=True, **peer),
     ]
-    cases += [Decoding(variant, SMALL, **peer) for variant in ("gated", "gated_delta")]
+    cases += [Decoding(variant, SMALL, **peer) for variant in ("gated", "gated_delta", "gla", "kda")]
     for case in cases:
         for row in measured(case).values():
             assert row["status"] == "timed" and "reason" not in row, (case, row)
+    assert statuses(measured(Operator("log_gla", SMALL, **peer))) == {"missing"}
 
 
-@pytest.mark.parametrize("kind", ["DeltaNet", "GatedDeltaNet", "LogLinearMamba2"])
+@pytest.mark.parametrize(
+    "kind", ["DeltaNet", "GatedDeltaNet", "LogLinearMamba2", "GatedLinearAttention", "KimiDeltaAttention"]
+)
 def test_flas_layers_take_our_weights(monkeypatch, kind):
     pytest.importorskip("fla.layers")
     monkeypatch.setattr(peers, "_fla", lambda path, device: peers._load(f"fla.{path}"))
@@ -242,6 +249,7 @@ def test_transformers_computes_the_same_function():
     for case in (
         Operator("gated", SMALL, **peer),
         Operator("gated_delta", SMALL, **peer),
+        Operator("kda", SMALL, **peer),
         Layer("Mamba2", 1, 9, 16, 2, **peer),
     ):
         for row in measured(case).values():
