@@ -99,6 +99,6 @@ def fresh_cache(layer: nn.Module, x: Tensor) -> Cache | None:
     return None if records_gradients(x, *layer.parameters()) else Cache()
 
 
-def mix_packed(layer: nn.Module, x: Tensor, cu_seqlens: Tensor) -> Tensor:
+def mix_packed(layer: Callable[..., Tensor], x: Tensor, cu_seqlens: Tensor) -> Tensor:
     """A layer on documents whose boundaries count through all rows of x."""
     return layer(one_row(x), cu_seqlens=cu_seqlens).view_as(x)

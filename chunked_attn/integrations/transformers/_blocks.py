@@ -21,6 +21,11 @@ def choose(layers: Iterable[int] | None, count: int) -> list[int]:
     return chosen
 
 
+def mixer_name(block: nn.Module) -> str:
+    """The attribute under which a block keeps what mixes its tokens."""
+    return next(name for name in ("self_attn", "linear_attn", "mixer") if hasattr(block, name))
+
+
 def device(block: nn.Module) -> torch.device | str | int:
     """Where a block computes. Under accelerate's offloading that is not where its weights are."""
     for module in block.modules():

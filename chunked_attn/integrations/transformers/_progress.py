@@ -15,6 +15,11 @@ from . import _documents
 _NOTES = "chunked_attn_running"
 
 
+def held(layer: Any) -> int:
+    """The tokens in a block's entry of the host's cache. In 5.17 a recurrent one only knows if it has any."""
+    return int(layer.get_seq_length() if hasattr(layer, "get_seq_length") else layer.has_previous_state[0])
+
+
 class Watch:
     """The hooks around a model's calls. The model and its decoder each get them: either may be called."""
 
@@ -27,12 +32,12 @@ class Watch:
         if (host := self._cache(args, kwargs)) is None:
             return
         notes = vars(host).setdefault(_NOTES, {})
-        held = sum(int(layer.get_seq_length()) for layer in host.layers)
-        if held == 0:  # it is new, or was reset
+        total = sum(map(held, host.layers))
+        if total == 0:  # it is new, or was reset
             notes.update(dict.fromkeys(notes, 0))
-        if any(before != held for before in notes.values()):
+        if any(before != total for before in notes.values()):
             raise ValueError(_common.FAILED)
-        notes[self.name] = held
+        notes[self.name] = total
 
     def end(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         if (host := self._cache(args, kwargs)) is not None:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import CacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin, DynamicCache
 from transformers.masking_utils import create_masks_for_generate
 
 from ...nn import Cache
@@ -86,18 +86,24 @@ def _decoder(model: object) -> Any:
 class _Prepare:
     """The decoder's hook: separates packed documents, and passes the padding on."""
 
+    make_mask: Any = staticmethod(create_masks_for_generate)  # for the softmax layers of packed documents
+
     def __init__(self, decoder: nn.Module) -> None:
         self.names = list(inspect.signature(decoder.forward).parameters)
 
     def __call__(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = _documents.by_name(self.names, args, kwargs)
         cache = _documents.cache_of(arguments)
-        if getattr(cache, "is_compileable", False) or getattr(cache, "offloading", False):
+        # With recurrent layers alone, a DynamicCache can be compiled too.
+        static = getattr(cache, "is_compileable", False) and not isinstance(cache, DynamicCache)
+        if static or getattr(cache, "offloading", False):
             raise ValueError("chunked-attn layers need a DynamicCache, neither static nor offloaded")
         if cache is not None:
             _check_states(cache, decoder.layers)
-        arguments = _documents.separate(decoder, arguments, create_masks_for_generate)
+        arguments = _documents.separate(decoder, arguments, self.make_mask)
         mask = None if "cu_seq_lens_q" in arguments else arguments.get("attention_mask")
+        if isinstance(mask, dict) and "linear_attention" in mask:  # generate's, for such a cache
+            mask = mask["linear_attention"]
         if mask is not None and not (isinstance(mask, Tensor) and mask.ndim == 2):
             raise ValueError("chunked-attn layers need attention_mask as [B,T], 1 on real tokens")
         return (), {**arguments, _PADDING: mask}
@@ -110,7 +116,9 @@ def _check_states(host: Any, blocks: Iterable[Any]) -> None:
             continue
         if state.cache is None:
             raise ValueError(_common.NO_STATE)
-        if torch.is_grad_enabled() and any(p.requires_grad for p in block.self_attn.parameters()):
+        if torch.is_grad_enabled() and any(
+            p.requires_grad for p in getattr(block, _blocks.mixer_name(block)).parameters()
+        ):
             raise ValueError(
                 "chunked-attn layers update their cache in place, so a call that continues it cannot record "
                 "gradients: use torch.no_grad() or torch.inference_mode()"
@@ -125,34 +133,39 @@ class _Attention(nn.Module):
         self.layer, self.layer_idx, self.is_causal = layer, layer_idx, is_causal
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-        arguments = _documents.by_name(_POSITIONAL, args, kwargs)
-        if _PADDING in arguments:
-            mask, bounds = arguments[_PADDING], arguments.get("cu_seq_lens_q")
-        else:
-            mask, bounds = _blocks.marks(hidden_states, arguments)
-        if bounds is not None:
-            return _common.mix_packed(self.layer, hidden_states, bounds), None
-        host = _documents.cache_of(arguments)
-        if host is None:
-            return self.layer(hidden_states, attention_mask=mask), None
-        state = self._state(host, hidden_states)
-        count = functools.partial(state.count, hidden_states.shape[1])
-        with _common.on_failure(count):  # a cache that has grown is how the next call sees the failure
-            y = self.layer(hidden_states, attention_mask=mask, cache=state.cache)
-        count()
-        return y, None
+        return mix(self, self.layer, hidden_states, _documents.by_name(_POSITIONAL, args, kwargs)), None
 
-    def _state(self, host: Any, x: Tensor) -> "_State":
-        while len(host.layers) <= self.layer_idx:
-            host.layers.append(host.layer_class_to_replicate())
-        state = host.layers[self.layer_idx]
-        if state.get_seq_length() == 0:
-            state = host.layers[self.layer_idx] = _State(_common.fresh_cache(self.layer, x))
-        elif not isinstance(state, _State):
-            raise ValueError(
-                f"the cache holds keys and values for block {self.layer_idx}, which was replaced"
-            )
-        return state
+
+def mix(module: Any, run: Callable[..., Tensor], x: Tensor, arguments: dict[str, Any]) -> Tensor:
+    """Call `run`, a layer's forward, with the padding, packing and cache that a host passed to `module`."""
+    if _PADDING in arguments:
+        mask, bounds = arguments[_PADDING], arguments.get("cu_seq_lens_q")
+    else:
+        mask, bounds = _blocks.marks(x, arguments)
+    if bounds is not None:
+        return _common.mix_packed(run, x, bounds)
+    host = _documents.cache_of(arguments)
+    if host is None:
+        return run(x, attention_mask=mask)
+    state = _state(module, host, x)
+    count = functools.partial(state.count, x.shape[1])
+    with _common.on_failure(count):  # a cache that has grown is how the next call sees the failure
+        y = run(x, attention_mask=mask, cache=state.cache)
+    count()
+    return y
+
+
+def _state(module: Any, host: Any, x: Tensor) -> "_State":
+    index = module.layer_idx
+    while len(host.layers) <= index:
+        host.layers.append(host.layer_class_to_replicate())
+    state = host.layers[index]
+    if _progress.held(state) == 0:
+        state = host.layers[index] = _State(_common.fresh_cache(module, x))
+    elif not isinstance(state, _State):
+        holds = "keys and values" if isinstance(state, CacheLayerMixin) else "the unconverted model's state"
+        raise ValueError(f"the cache holds {holds} for block {index}, which was replaced")
+    return state
 
 
 class _State(CacheLayerMixin):
