@@ -49,10 +49,10 @@ class _Carried(dict[str, Any]):
     """Arguments for the decoder, travelling in place of `attention_mask`."""
 
 
-def carry_marks(model: nn.Module, arguments: dict[str, Any]) -> dict[str, Any]:
+def carry_marks(model: nn.Module | None, arguments: dict[str, Any]) -> dict[str, Any]:
     """Get the marks of packing through a head that passes nothing but `attention_mask` on."""
     marks = {name: arguments[name] for name in ("position_ids", *_MARKS) if arguments.get(name) is not None}
-    if not marks:
+    if not marks or isinstance(arguments.get("attention_mask"), _Carried):
         return arguments
     return {**arguments, "attention_mask": _Carried(marks, attention_mask=arguments.get("attention_mask"))}
 

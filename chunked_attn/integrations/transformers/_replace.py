@@ -50,11 +50,8 @@ def replace_attention(
             old.training
         )
 
-    if adapters and not any(isinstance(hook, _Prepare) for hook in decoder._forward_pre_hooks.values()):
-        decoder.register_forward_pre_hook(_Prepare(decoder), with_kwargs=True)
-        for module in {model, decoder}:
-            _progress.Watch(module)
-        model._is_stateful = True  # type: ignore[assignment]  # generate then refuses to roll back
+    if adapters:
+        add_hooks(model, decoder)
     for index, adapter in adapters.items():
         blocks[index].self_attn = adapter
         _blocks.keep_attention_entries(decoder, [index])
@@ -63,6 +60,17 @@ def replace_attention(
         else:
             _saving.record(model, replace_attention, [index], **description)
     return model
+
+
+def add_hooks(
+    model: nn.Module, decoder: nn.Module, make_mask: Callable[..., Any] | None = create_masks_for_generate
+) -> None:
+    """Give a model, once, the hooks that `mix` relies on. `make_mask` is that of `_documents.separate`."""
+    if not any(isinstance(hook, _Prepare) for hook in decoder._forward_pre_hooks.values()):
+        decoder.register_forward_pre_hook(_Prepare(decoder, make_mask), with_kwargs=True)
+        for module in {model, decoder}:
+            _progress.Watch(module)
+        model._is_stateful = True  # type: ignore[assignment]  # generate then refuses to roll back
 
 
 def _replay(model: nn.Module, layers: Iterable[int], **description: Any) -> None:
@@ -86,10 +94,10 @@ def _decoder(model: object) -> Any:
 class _Prepare:
     """The decoder's hook: separates packed documents, and passes the padding on."""
 
-    make_mask: Any = staticmethod(create_masks_for_generate)  # for the softmax layers of packed documents
+    make_mask: Any = staticmethod(create_masks_for_generate)  # for pickles of the first release
 
-    def __init__(self, decoder: nn.Module) -> None:
-        self.names = list(inspect.signature(decoder.forward).parameters)
+    def __init__(self, decoder: nn.Module, make_mask: Callable[..., Any] | None) -> None:
+        self.names, self.make_mask = list(inspect.signature(decoder.forward).parameters), make_mask
 
     def __call__(self, decoder: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = _documents.by_name(self.names, args, kwargs)
