@@ -16,9 +16,11 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+import transformers
 from torch import nn
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.models.auto import modeling_auto
+from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 NAME = "chunked_attn"  # the saved `model_type`, and the record's key
 VERSION = 1
@@ -54,7 +56,7 @@ def _note(model: Any, layers: Iterable[int], entry: dict[str, Any]) -> None:
     host = type(model.config)
     if issubclass(host, _Recorded):
         host, blocks = host.host_class(), getattr(model.config, NAME)["blocks"] | blocks
-    elif host.model_type not in CONFIG_MAPPING or CONFIG_MAPPING[host.model_type] is not host:
+    elif _config_class(host.model_type) is not host:
         warnings.warn(
             f"AutoConfig does not know {host.__name__}, so save_pretrained will not record the conversion",
             stacklevel=4,
@@ -63,6 +65,13 @@ def _note(model: Any, layers: Iterable[int], entry: dict[str, Any]) -> None:
     config = _own_config(model)
     config.__class__ = _recorded_class(host)
     setattr(config, NAME, {"version": VERSION, "host": host.model_type, "blocks": blocks})
+
+
+def _config_class(model_type: str) -> Any:
+    """transformers' own comes first: importing flash-linear-attention registers another for "mamba2"."""
+    if model_type in CONFIG_MAPPING_NAMES:
+        return getattr(transformers, CONFIG_MAPPING_NAMES[model_type])
+    return CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else None  # noqa: SIM401 (`get` finds none)
 
 
 def _own_config(model: Any) -> Any:
@@ -122,11 +131,11 @@ class _SavedConfig(PreTrainedConfig):
                 f"this chunked-attn reads version {VERSION} of the conversion's record, and the config has "
                 f"version {saved.get('version')!r}: a higher one needs a newer chunked-attn"
             )
-        if saved["host"] not in CONFIG_MAPPING:
+        if (host := _config_class(saved["host"])) is None:
             raise ValueError(f"this is a converted {saved['host']!r} model, which this transformers lacks")
         if unknown := {entry["conversion"] for entry in saved["blocks"].values()} - _replays.keys():
             raise ValueError(f"a model converted by {min(unknown)} needs a newer chunked-attn")
-        return _recorded_class(CONFIG_MAPPING[saved["host"]]).from_dict(config_dict, **kwargs)
+        return _recorded_class(host).from_dict(config_dict, **kwargs)
 
 
 class _Loader:
