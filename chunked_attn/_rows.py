@@ -26,3 +26,13 @@ def put(pool: Tensor, index: Tensor | None, values: Tensor) -> None:
     source = torch.where(live, torch.arange(index.shape[0], device=index.device), live.int().argmax())
     target = index[source].clamp(0, pool.shape[0] - 1)
     pool[target] = torch.where(live.any(), values[source].to(pool.dtype), pool[target])
+
+
+def replaced(pool: Tensor, index: Tensor | None, values: Tensor) -> Tensor:
+    """What `put` would make of the pool, as a new tensor through which gradients flow."""
+    if index is None:
+        return values.to(pool.dtype, copy=True, memory_format=torch.contiguous_format)
+    rows = pool.shape[0]
+    target = torch.where((index >= 0) & (index < rows), index.long(), rows)  # skipped: into a spare row
+    spare = pool.new_zeros(1, *pool.shape[1:])
+    return torch.cat([pool, spare]).index_copy_(0, target, values.to(pool.dtype))[:rows]

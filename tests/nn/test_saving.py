@@ -236,9 +236,6 @@ def test_foreign_or_damaged_files(name, old, new, message, protected, tmp_path):
         assert files(tmp_path) == before
 
 
-def test_a_cache_of_a_later_format_is_refused(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("chunked_attn.nn._base.cache._FORMAT_VERSION", 2)
-        torch.save(nn.Cache(), tmp_path / "cache.pt")
-    with pytest.raises(ValueError, match="saved in format 2"):
-        torch.load(tmp_path / "cache.pt", weights_only=True)
+def test_a_cache_of_a_later_format_is_refused():
+    with pytest.raises(ValueError, match="saved in format 3"):
+        nn.Cache().__setstate__({"format_version": 3})

@@ -13,6 +13,7 @@ from torch import Tensor
 from ... import _rows, _validation
 from ...distributed._slices import Slices
 from .mark import Mark
+from .recent import HELD, OVERDRAWN, Recent, next_history, recent_name
 
 Slots = Tensor | Sequence[int]
 
@@ -45,6 +46,13 @@ def real_tokens(mask: Tensor, x: Tensor, cached: bool) -> Tensor:
     return mask.to(x.device) != 0
 
 
+def places(cu_seqlens: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """[1,tokens] twice: each packed token's sequence (N past the last one), and its position in that."""
+    t = torch.arange(tokens, device=cu_seqlens.device)[None]
+    owner = torch.searchsorted(cu_seqlens[1:].long().contiguous(), t, right=True)
+    return owner, t - cu_seqlens[owner]
+
+
 class Batch:
     """Checks a call's arguments, moves its tokens in and out of the layer's layout, and defers cache writes.
 
@@ -52,9 +60,11 @@ class Batch:
         size: N, the number of sequences.
         cu_seqlens: Their boundaries after `pack`, or None for whole rows.
         step: Whether this is a decoding step, which updates the cache in place.
+        copying: Whether the call has a `next_cache`. It then changes no tensor, and may record gradients.
         slots: Their rows in the cache, -1 to skip one; None for all rows in order.
         chosen_slots: The slots that the caller passed.
         stored: The layer's tensors in the cache, by name.
+        recent: With `max_rewind`, how the new tokens line up behind those that the rows hold back.
         fresh: Whether these were made for this call, and so are known to be empty.
         mark: The cache's, to be set before `stored` is written.
         slices: With a `context_group`, where this rank's tokens lie among those of the others.
@@ -67,16 +77,20 @@ class Batch:
         cu_seqlens: Tensor | None = None,
         cached: bool = False,
         slots: Slots | None = None,
+        copying: bool = False,
     ) -> None:
         B, T = x.shape[:2]
         self.shape, self.device, self.size = (B, T), x.device, B
-        self.cached, self.step = cached, cached and T == 1 and cu_seqlens is None
+        self.cached, self.copying = cached, copying
+        self.step = cached and not copying and T == 1 and cu_seqlens is None
         self.cu_seqlens: Tensor | None = None
         self.stored: dict[str, Tensor] = {}
+        self.recent: Recent | None = None
         self.fresh = False
         self.mark: Mark | None = None
         self.slices: Slices | None = None
         self._writes: dict[str, Tensor] = {}
+        self._opened: dict[str, Tensor] = {}  # with `copying`, the tensors that must not be shared
         self._order: Tensor | None = None  # [B·T]: for each packed token, where it came from
         self._real: Tensor | None = None  # [B,T]: the tokens that count, where not all do
 
@@ -124,6 +138,9 @@ class Batch:
         return x if self._order is None else x.flatten(0, 1).index_select(0, self._order)[None]
 
     def unpack(self, y: Tensor) -> Tensor:
+        if self.recent is not None:
+            overdrawn = _rows.take(self.read(HELD), self.places()[0]) == OVERDRAWN
+            y = torch.where(overdrawn[..., None], torch.nan, y)
         if self._order is not None:
             y = torch.empty_like(y[0]).index_copy(0, self._order, y[0]).unflatten(0, self.shape)
         return y if self._real is None else _rows.keep(self._real, y)
@@ -146,9 +163,18 @@ class Batch:
         B, T = self.shape
         if self.cu_seqlens is None:
             return torch.arange(B, device=self.device)[:, None], torch.arange(T, device=self.device)[None]
-        t = torch.arange(B * T, device=self.device)[None]
-        owner = torch.searchsorted(self.cu_seqlens[1:].long().contiguous(), t, right=True)
-        return owner, t - self.cu_seqlens[owner]
+        return places(self.cu_seqlens, B * T)
+
+    def open(self, tensors: dict[str, Tensor], max_rewind: int) -> None:
+        """Take the layer's tensors from the cache."""
+        self.stored, self._opened = dict(tensors) if self.copying else tensors, tensors
+        B, T = self.shape
+        if max_rewind == 0 or self.size == 0 or T == 0:
+            return
+        held, counts = self.read(HELD), self.counts()
+        starts = torch.arange(B, device=self.device) * T if self.cu_seqlens is None else self.cu_seqlens[:-1]
+        self.recent = Recent(max_rewind, held.clamp(min=0), counts, starts)
+        self.write(HELD, torch.where(held == OVERDRAWN, held, (held + counts).clamp(max=max_rewind)))
 
     def read(self, name: str) -> Tensor:
         return _rows.take(self.stored[name], self.slots)
@@ -163,6 +189,37 @@ class Batch:
         """Takes effect in `commit`, so that a call that fails halfway changes nothing."""
         self._writes[name] = rows
 
+    def write_tokens(self, name: str, index: Tensor, tokens: Tensor) -> None:
+        """Write at once to a tensor [rows,room,…]. `index` counts through its rows, and -1 skips a token."""
+        if self.copying:
+            pool = self.stored[name]
+            self.stored[name] = _rows.replaced(pool.flatten(0, 1), index, tokens).view_as(pool)
+        else:
+            _rows.put(self.in_place(name).flatten(0, 1), index, tokens)
+
+    def history(self, name: str, x: Tensor) -> Tensor:
+        """[N,count,D]: the last inputs before this call, zeros where there were none. x follows them.
+
+        A layer that asks for this lists `name` in its `_histories`.
+        """
+        settled, recent = self.read(name), self.recent
+        if recent is None:
+            self.write(name, next_history(x, settled, self.cu_seqlens))
+            return settled
+        count = settled.shape[1]
+        joined = recent.join(torch.cat([settled, self.read(recent_name(name))], 1), x)
+        after = joined[recent.span(recent.settling, count + recent.limit, settled=count)]
+        self.write(name, after[:, :count])
+        self.write(recent_name(name), after[:, count:])
+        return joined[recent.span(recent.held, count, settled=count)]
+
     def commit(self) -> None:
-        for name, rows in self._writes.items():
-            _rows.put(self.stored[name], self.slots, rows)
+        if not self.copying:
+            for name, rows in self._writes.items():
+                _rows.put(self.stored[name], self.slots, rows)
+            return
+        for name, x in self.stored.items():
+            if name in self._writes:
+                self.stored[name] = _rows.replaced(x, self.slots, self._writes[name])
+            elif x is self._opened[name]:
+                self.stored[name] = x.clone()

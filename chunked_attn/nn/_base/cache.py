@@ -1,39 +1,47 @@
 """What the layers of a model remember between calls."""
 
-import copy
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ... import _validation
+from ... import _rows, _validation
 from . import checks
-from .batch import Batch, Slots, indices, on_host
-from .entry import CacheSpec, Entry
+from .batch import Slots, indices, on_host
+from .entry import CacheSpec, Entry, outside_inference_mode
 from .mark import Mark
+from .recent import HELD
+from .store import Store
 
-_FORMAT_VERSION = 1
+# Format 2 adds `max_rewind`. A cache without it is saved in format 1, which earlier releases read too.
+_FORMAT_VERSIONS = (1, 2)
+
+Rows = int | slice | Sequence[int] | Tensor
 
 
-class Cache:
+class Cache(Store):
     """The states of all layers of a model, keyed by `layer_idx` and updated in place.
 
     `Cache()` takes its size from the first call and grows as needed. `Cache.allocate` makes a pool whose
-    tensors never move. Save either with `torch.save`; `torch.load(weights_only=True)` opens it once
-    `chunked_attn.nn` is imported.
+    tensors never move. With `max_rewind`, either can `rewind` up to that many tokens of a row. Save one with
+    `torch.save`; `torch.load(weights_only=True)` opens it once `chunked_attn.nn` is imported.
 
     After a call that failed once it had begun to write, the cache refuses all use until `reset()`.
     """
 
-    def __init__(self) -> None:
-        self._entries: dict[int, Entry] = {}
-        self._max_length: int | None = None  # of a pool
-        self._mark = Mark()
+    __iter__ = None  # or Python would iterate through `__getitem__`, copying every row
+
+    def __init__(self, max_rewind: int = 0) -> None:
+        if isinstance(max_rewind, bool) or not isinstance(max_rewind, int):
+            raise TypeError(f"max_rewind must be an int, got {max_rewind!r}")
+        if max_rewind < 0:
+            raise ValueError(f"max_rewind must be at least 0, got {max_rewind}")
+        super().__init__(max_rewind)
 
     @classmethod
-    def allocate(cls, model: nn.Module, rows: int, max_length: int) -> "Cache":
+    def allocate(cls, model: nn.Module, rows: int, max_length: int, max_rewind: int = 0) -> "Cache":
         """A pool of `rows` empty sequences for every layer in `model`, which may itself be a layer.
 
         `max_length` bounds the tokens of a row in softmax layers. The other layers have no such limit.
@@ -41,9 +49,9 @@ class Cache:
         if rows is None or max_length is None:
             raise TypeError(f"rows and max_length must be ints, got {rows!r} and {max_length!r}")
         checks.positive(rows=rows, max_length=max_length)
-        pool = cls()
+        pool = cls(max_rewind)
         pool._max_length = max_length
-        for spec in {spec.owner: spec for spec in _specs(model)}.values():
+        for spec in {spec.owner: spec for spec in _specs(model, max_rewind)}.values():
             if spec.layer_idx in pool._entries:
                 raise ValueError(f"two layers have layer_idx={spec.layer_idx}: give each its own")
             pool._entries[spec.layer_idx] = Entry.zeros(spec, rows, max_length)
@@ -54,17 +62,13 @@ class Cache:
         return pool
 
     @property
-    def rows(self) -> int | None:
-        """The number of sequences, or None before the first use."""
-        for entry in self._entries.values():
-            return entry.first.shape[0]
-        return None
+    def max_rewind(self) -> int:
+        return self._max_rewind
 
     @property
     def nbytes(self) -> int:
         return sum(x.nbytes for entry in self._entries.values() for x in entry.tensors.values())
 
-    @torch.no_grad()
     def reset(self, slots: Slots | None = None) -> None:
         """Empty these rows, or all, for new sequences. A slot of -1 is skipped.
 
@@ -86,7 +90,6 @@ class Cache:
         if slots is None or not half_advanced:
             self._mark.clear()
 
-    @torch.no_grad()
     def reorder(self, index: Slots) -> None:
         """Make row i a copy of the present row `index[i]`, as beam search needs.
 
@@ -108,115 +111,192 @@ class Cache:
             if self._max_length is None:
                 entry.tensors = entry.selected(index)
             else:
+                entry.make_writable()
                 for name, moved in entry.selected(index).items():
                     entry.tensors[name].copy_(moved)
         self._mark.clear()
 
+    def rewind(self, counts: int | Slots, slots: Slots | None = None) -> None:
+        """Take back the latest `counts` tokens of the rows `slots`, or of all. A slot of -1 is skipped.
+
+        A row can take back what was fed to it and not yet rewound, up to `max_rewind` tokens. Asking for
+        more raises on a CPU. On a GPU nothing is read back, and that row gives NaN until it is reset.
+        """
+        self._mark.check()
+        if self._max_rewind == 0 or (rows := self.rows) is None:
+            if torch.as_tensor(counts).any():
+                why = "is empty" if self._max_rewind else "was made without max_rewind"
+                raise ValueError(f"cache {why}, so it holds no tokens to take back")
+            return
+        chosen = None if slots is None else self._indices("slots", slots)
+        if chosen is not None and on_host(chosen):
+            _validation.host_slots(chosen, rows)
+        counts = _per_row(counts, rows if chosen is None else chosen.shape[0], self._first.device)
+        for entry in self._entries.values():
+            if on_host(held := entry.tensors[HELD]) and on_host(counts):
+                _check_rewind(counts, held, chosen, self._max_rewind)
+
+        self._mark.set()
+        for entry in self._entries.values():
+            entry.rewind(counts, chosen, self._max_rewind)
+        self._mark.clear()
+
+    def __getitem__(self, rows: Rows) -> "Cache":
+        """A copy of these rows, which are picked as a tensor's are. That of a pool is a pool."""
+        index = self._picked(rows)
+        return self._like(lambda entry: entry.selected(index))
+
+    def __setitem__(self, rows: Rows, other: "Cache") -> None:
+        """Overwrite these rows with those of `other`, or all of them with its single row.
+
+        `other` is a pool or a growing cache, on any device, with a `max_rewind` of at most this one's.
+        """
+        index = self._picked(rows)
+        self._check_assigned(index, other)
+        other = other.clone() if other is self else other
+
+        self._mark.set()
+        for layer_idx, entry in self._entries.items():
+            source = other._entries[layer_idx]
+            entry.make_writable()
+            if self._max_length is None and (source.room or 0) > (entry.room or 0):
+                entry.tensors = entry.resized(source.room or 0)
+            with torch.set_grad_enabled(torch.is_grad_enabled() and self._max_length is None):
+                entry.assign(index, source)  # with gradients, a pool's tensors would move at the next call
+        self._mark.clear()
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Cache":
+        """The cache on that device. As with a tensor, that is a copy unless it is there already."""
+        # accelerate sends every argument to the device of each module that it wraps. The module would then
+        # advance a copy, and each layer's tensors are on that layer's device anyway.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("accelerate."):
+            return self
+        device = torch.empty(0, device=device).device  # "cuda" gets its index
+        if all(entry.first.device == device for entry in self._entries.values()):
+            return self
+        return self._mapped(lambda x: x.to(device, non_blocking=non_blocking, copy=True))
+
     def clone(self) -> "Cache":
         """A copy that shares no memory, for the same model or for another with the same layers."""
-        return copy.deepcopy(self)
+        return self._mapped(Tensor.clone)
+
+    def detach(self) -> "Cache":
+        """A `clone` that is cut from the autograd graph."""
+        return self._mapped(lambda x: x.detach().clone())
 
     def __repr__(self) -> str:
         pool = "" if self._max_length is None else f", max_length={self._max_length}"
-        return f"Cache(layers={len(self._entries)}, rows={self.rows}{pool})"
+        rewind = f", max_rewind={self._max_rewind}" if self._max_rewind else ""
+        return f"Cache(layers={len(self._entries)}, rows={self.rows}{pool}{rewind})"
 
     def __getstate__(self) -> dict[str, Any]:
         self._mark.check()
-        layers = {i: {"kind": e.kind, "tensors": dict(e.tensors)} for i, e in self._entries.items()}
-        return {"format_version": _FORMAT_VERSION, "max_length": self._max_length, "layers": layers}
+        layers = {
+            i: {"kind": entry.kind, "tensors": {name: x.detach() for name, x in entry.tensors.items()}}
+            for i, entry in self._entries.items()
+        }
+        saved = {"format_version": 1, "max_length": self._max_length, "layers": layers}
+        return saved | {"format_version": 2, "max_rewind": self._max_rewind} if self._max_rewind else saved
 
     def __setstate__(self, saved: dict[str, Any]) -> None:
-        if saved.get("format_version") != _FORMAT_VERSION:
+        if saved.get("format_version") not in _FORMAT_VERSIONS:
             raise ValueError(
                 f"this Cache was saved in format {saved.get('format_version')!r}, and this version of "
-                f"chunked-attn reads format {_FORMAT_VERSION}"
+                f"chunked-attn reads formats up to {_FORMAT_VERSIONS[-1]}"
             )
-        self._max_length, self._mark = saved["max_length"], Mark()
+        self._max_length, self._max_rewind = saved["max_length"], saved.get("max_rewind", 0)
         self._entries = {i: Entry(e["kind"], e["tensors"]) for i, e in saved["layers"].items()}
+        self._mark = Mark()
         for entry in self._entries.values():
             entry.make_writable()
 
+    @property
+    def _first(self) -> Tensor:
+        return next(iter(self._entries.values())).first
+
     def _indices(self, name: str, value: Slots) -> Tensor:
-        first = next(iter(self._entries.values())).first
-        return indices(name, value, None if first.is_meta else first.device)
+        return indices(name, value, None if self._first.is_meta else self._first.device)
 
-    def _advancing(self, specs: list[CacheSpec], batch: Batch) -> AbstractContextManager[None]:
-        """The context of a model's call, which has to succeed as a whole.
-
-        It first refuses a call that does not fit one of the layers, while none has advanced. Their devices
-        and dtypes are left to each layer, since a model may be spread over several.
-        """
+    def _picked(self, rows: Rows) -> Tensor:
+        """The numbers of these rows. They are checked, unless they are on a GPU."""
         self._mark.check()
-        wanted = sorted(spec.layer_idx for spec in specs)
-        if self._entries and sorted(self._entries) != wanted:
-            raise ValueError(f"cache holds the layers {sorted(self._entries)}, and this model has {wanted}")
-        self._check_rows(batch)
-        for spec in specs:
-            self._checked_entry(spec, batch, placement=False)
-        return self._mark.model_call()
+        if self.rows is None:
+            raise IndexError("cache has no rows before its first use")
+        if isinstance(rows, (tuple, bool)) or rows is None:
+            raise TypeError(f"a Cache is indexed by an int, a slice, a list or a tensor, got {rows!r}")
+        index = torch.arange(self.rows, device=rows.device if isinstance(rows, Tensor) else "cpu")
+        index = index[rows[None] if isinstance(rows, Tensor) and rows.ndim == 0 else rows]  # type: ignore[index]
+        if index.ndim > 1:
+            raise IndexError(f"rows must have one axis, got shape {list(index.shape)}")
+        return index.reshape(-1)
 
-    def _open(self, spec: CacheSpec, batch: Batch) -> None:
-        """Give `batch` the layer's tensors, with room for it. The cache takes in new ones at `_close`."""
-        self._mark.begin_layer()
-        self._check_rows(batch)
-        self._place_if_offloaded(spec)
-        entry = self._checked_entry(spec, batch, placement=True)
-        batch.fresh, batch.mark = entry is None, self._mark
-        if entry is None:
-            entry = Entry.zeros(spec, batch.size, 0)
-        elif not torch.compiler.is_compiling():
-            entry.make_writable()  # a compiled call may have made them
-        batch.stored = entry.grown(batch) if self._max_length is None else entry.tensors
-
-    def _close(self, spec: CacheSpec, batch: Batch) -> None:
-        self._mark.set()
-        batch.commit()
-        self._entries[spec.layer_idx] = Entry(spec.kind, batch.stored, spec.owner)
-        self._mark.end_layer()
-
-    def _place_if_offloaded(self, spec: CacheSpec) -> None:
-        """Offloaded weights rest on the meta device, so only a call shows where their pool belongs."""
-        entry = self._entries.get(spec.layer_idx)
-        if entry is None or self._max_length is None or entry.owner != spec.owner:
-            return
-        if entry.first.is_meta and spec.device.type != "meta":
-            self._entries[spec.layer_idx] = Entry.zeros(spec, len(entry.first), self._max_length)
-
-    def _check_rows(self, batch: Batch) -> None:
-        rows = self.rows
-        if batch.chosen_slots is None:
-            if rows is not None and rows != batch.size:
-                hint = "" if self._max_length is None else ": pass slots to say which rows they are"
-                raise ValueError(f"cache holds {rows} sequences, and this call has {batch.size}{hint}")
-        elif self._max_length is None or rows is None:
-            raise ValueError("slots needs a pool from Cache.allocate, got a growing Cache()")
-        elif on_host(batch.chosen_slots):
-            _validation.host_slots(batch.chosen_slots, rows)
-
-    def _checked_entry(self, spec: CacheSpec, batch: Batch, placement: bool) -> Entry | None:
-        """Refuse a call that does not fit the layer's entry. Returns that, if there is one yet."""
-        entry = self._entries.get(spec.layer_idx)
-        if entry is None:
-            if self._max_length is not None:
-                raise ValueError(f"cache was allocated for a model without layer_idx={spec.layer_idx}")
-            return None
-        if problem := entry.mismatch(spec, placement):
-            raise ValueError(f"cache belongs to another layer at layer_idx={spec.layer_idx}: {problem}")
-        if self._max_length is not None and (needed := entry.room_needed(batch) or 0) > self._max_length:
+    def _check_assigned(self, index: Tensor, other: object) -> None:
+        if not isinstance(other, Cache):
+            raise TypeError(f"rows can only be assigned from a Cache, got {type(other).__name__}")
+        other._mark.check()
+        if (got := sorted(other._entries)) != sorted(self._entries):
+            raise ValueError(f"the assigned cache must hold the layers {sorted(self._entries)}, got {got}")
+        if other.rows not in (1, len(index)):
+            raise ValueError(f"the assigned cache must have {len(index)} rows or one, got {other.rows}")
+        if other._max_rewind > self._max_rewind:
             raise ValueError(
-                f"cache was allocated with max_length={self._max_length}, and a row needs {needed} tokens"
+                f"the assigned cache must have a max_rewind of at most {self._max_rewind}, got "
+                f"{other._max_rewind}"
             )
-        return entry
+        if on_host(index) and len(index.unique()) < len(index):
+            raise ValueError(f"the rows that are assigned to must be distinct, got {index.tolist()}")
+        for layer_idx, entry in self._entries.items():
+            source = other._entries[layer_idx]
+            if entry.first.is_meta and not source.first.is_meta:
+                raise ValueError("the pool of an offloaded model has no memory to assign to before a call")
+            if problem := entry.difference(source):
+                raise ValueError(
+                    f"the assigned cache is of another layer at layer_idx={layer_idx}: {problem}"
+                )
+            if source.room is not None and on_host(lengths := source.tensors["lengths"]):
+                self._check_room(max(lengths.tolist(), default=0))
+
+    def _mapped(self, copy: Callable[[Tensor], Tensor]) -> "Cache":
+        return self._like(lambda entry: {name: copy(x) for name, x in entry.tensors.items()})
+
+    def _like(self, tensors: Callable[[Entry], dict[str, Tensor]]) -> "Cache":
+        """A cache of the same kind that has these tensors for each entry, and belongs to no model yet."""
+        self._mark.check()
+        cache = type(self)(self._max_rewind)
+        cache._max_length = self._max_length
+        with outside_inference_mode():
+            cache._entries = {i: Entry(entry.kind, tensors(entry)) for i, entry in self._entries.items()}
+        return cache
 
 
-def _specs(module: nn.Module) -> Iterator[CacheSpec]:
+def _per_row(counts: int | Slots, rows: int, device: torch.device) -> Tensor:
+    if isinstance(counts, int) and not isinstance(counts, bool):
+        return torch.full((rows,), counts, device=device)
+    counts = counts.expand(rows) if isinstance(counts, Tensor) and counts.ndim == 0 else counts
+    counts = indices("counts", counts, None if device.type == "meta" else device)
+    if counts.shape[0] != rows:
+        raise ValueError(f"counts must be an int, or one for each of {rows} rows, got {counts.shape[0]}")
+    return counts
+
+
+def _check_rewind(counts: Tensor, held: Tensor, slots: Tensor | None, max_rewind: int) -> None:
+    rows = range(len(counts)) if slots is None else slots.tolist()
+    for row, count, most in zip(rows, counts.tolist(), _rows.take(held, slots).tolist(), strict=True):
+        if row >= 0 and not 0 <= count <= max(most, 0):
+            raise ValueError(
+                f"row {row} can take back 0 to {max(most, 0)} tokens, got {count}: it holds those that were "
+                f"fed and not yet rewound, up to max_rewind={max_rewind}"
+            )
+
+
+def _specs(module: nn.Module, max_rewind: int) -> Iterator[CacheSpec]:
     """Of the layers in `module`. A wrapper that passes attributes on stands for the layer that it calls."""
     layer: Any = module
     if hasattr(layer, "_cache_spec"):
-        yield layer._cache_spec(*layer._placement())
+        yield layer._cache_spec(*layer._placement(), max_rewind)
     else:
         for child in module.children():
-            yield from _specs(child)
+            yield from _specs(child, max_rewind)
 
 
 # Saved caches name the public path, so that this file is free to move.

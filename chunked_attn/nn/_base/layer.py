@@ -13,6 +13,7 @@ from .batch import Batch, Slots
 from .cache import Cache
 from .entry import CacheSpec, Layout
 from .module import Module
+from .recent import HELD, recent_name
 
 
 class Layer(Module):
@@ -43,6 +44,7 @@ class Layer(Module):
         cache: Cache | None = None,
         slots: Slots | None = None,
         *,
+        next_cache: Cache | None = None,
         context_group: dist.ProcessGroup | None = None,
     ) -> Tensor:
         """Mix the tokens of x [B,T,hidden_size], and return the same shape.
@@ -54,24 +56,32 @@ class Layer(Module):
             cu_seqlens: [N+1] boundaries of N sequences packed along T, with B = 1.
             cache: The state to continue from, which is advanced in place.
             slots: [N], the rows of a pool that the sequences continue. -1 skips one and gives zeros.
+            next_cache: An empty cache that takes the new state, with gradients. `cache` is then only read.
             context_group: The ranks over which the tokens are cut along T. x is this rank's slice, and
                 `cu_seqlens` counts the tokens of all. It takes no mask and no cache.
         """
         if context_group is not None:
             unsupported = {"attention_mask": attention_mask, "cache": cache, "slots": slots}
+            unsupported["next_cache"] = next_cache
             batch = context.sliced_batch(
                 context_group, self, x, cu_seqlens, lambda: self._check_slice(x), **unsupported
             )
         else:
             self._check_input(x)
-            batch = Batch(x, attention_mask, cu_seqlens, cache is not None, slots)
+            cache = checked_cache(cache, next_cache, self, x)
+            batch = Batch(x, attention_mask, cu_seqlens, cache is not None, slots, next_cache is not None)
         if cache is None:
             return batch.unpack(self._mix(batch.pack(x), batch))
-        check_cache_use(cache, self, x)
-        spec = self._cache_spec(x.device, x.dtype)
-        cache._open(spec, batch)
+        spec = self._cache_spec(x.device, x.dtype, cache.max_rewind)
+        if next_cache is None:
+            cache._open(spec, batch)
+            y = batch.unpack(self._mix(batch.pack(x), batch))
+            cache._close(spec, batch)
+            return y
+        next_spec = self._cache_spec(x.device, x.dtype, max(cache.max_rewind, next_cache.max_rewind))
+        cache._open_to_copy(spec, batch, next_spec)
         y = batch.unpack(self._mix(batch.pack(x), batch))
-        cache._close(spec, batch)
+        next_cache._take_copy(next_spec, batch, source=cache)
         return y
 
     def _check_input(self, x: Tensor) -> None:
@@ -96,18 +106,34 @@ class Layer(Module):
         raise NotImplementedError
 
     def _cache_layout(self, device: torch.device, dtype: torch.dtype) -> Layout:
-        """What a row keeps, apart from the convolutions' inputs. `dtype` is the activations'."""
+        """What a row keeps, apart from the `_histories`. `dtype` is the activations'."""
         raise NotImplementedError
 
-    def _cache_spec(self, device: torch.device, dtype: torch.dtype) -> CacheSpec:
+    def _replayed_layout(self, device: torch.device, dtype: torch.dtype) -> Layout:
+        """One token of each input that the state is updated from, for a cache that holds tokens back."""
+        return {}
+
+    def _histories(self) -> dict[str, tuple[int, int]]:
+        """The shapes [tokens,D] of what the layer gets from `Batch.history`."""
+        # Found by name, not by class: a convolution may be wrapped in a module that passes attributes on.
+        return {
+            name: child.history_shape  # type: ignore[misc]
+            for name, child in self._modules.items()
+            if name.endswith("conv1d") and child is not None
+        }
+
+    def _cache_spec(self, device: torch.device, dtype: torch.dtype, max_rewind: int) -> CacheSpec:
         """For an input on this device and of this dtype."""
-        dtype = activation_dtype(device, dtype)
+        dtype, histories = activation_dtype(device, dtype), self._histories()
         layout = self._cache_layout(device, dtype)
-        for name, child in self._modules.items():
-            # Found by name, not by class: it may be wrapped in a module that passes attributes on.
-            if name.endswith("conv1d") and child is not None:
-                layout[name] = (child.history_shape, dtype)  # type: ignore[assignment]
-        return CacheSpec(self.layer_idx, self._kind, id(self), layout, device)
+        for name, shape in histories.items():
+            layout[name] = (shape, dtype)
+        if max_rewind:
+            tokens: Layout = {name: ((D,), dtype) for name, (count, D) in histories.items() if count}
+            for name, (token, token_dtype) in (tokens | self._replayed_layout(device, dtype)).items():
+                layout[recent_name(name)] = ((max_rewind, *token), token_dtype)
+            layout[HELD] = ((), torch.int64)
+        return CacheSpec(self.layer_idx, self._kind, id(self), layout, device, max_rewind)
 
     def _placement(self) -> tuple[torch.device, torch.dtype]:
         """The device and dtype that an input is likely to have, for use where there is none to ask.
@@ -131,12 +157,26 @@ def activation_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     return dtype
 
 
-def check_cache_use(cache: object, module: nn.Module, x: Tensor) -> None:
-    if not isinstance(cache, Cache):
-        raise TypeError(f"cache must be a chunked_attn.nn.Cache, got {type(cache).__name__}")
+def checked_cache(
+    cache: Cache | None, next_cache: Cache | None, module: nn.Module, x: Tensor
+) -> Cache | None:
+    """The cache that a call continues. With only a `next_cache`, that is an empty one."""
+    for name, value in (("cache", cache), ("next_cache", next_cache)):
+        if value is not None and not isinstance(value, Cache):
+            raise TypeError(f"{name} must be a chunked_attn.nn.Cache, got {type(value).__name__}")
+    if next_cache is not None:
+        if next_cache is cache:
+            raise ValueError("next_cache must be a new Cache(), got cache itself")
+        next_cache._mark.check()
+        return Cache() if cache is None else cache
     # Activation checkpointing would run the call again on the advanced state, and be silently wrong.
-    if torch.is_grad_enabled() and (x.requires_grad or any(p.requires_grad for p in module.parameters())):
+    if (
+        cache is not None
+        and torch.is_grad_enabled()
+        and (x.requires_grad or any(p.requires_grad for p in module.parameters()))
+    ):
         raise ValueError(
             "cache is updated in place, so a call with it cannot record gradients: use torch.no_grad() or "
-            "torch.inference_mode()"
+            "torch.inference_mode(), or pass next_cache=Cache() to train"
         )
+    return cache

@@ -5,23 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ... import _rows
 from ..._ops import conv, conv_step
 from ...distributed import _overlap
 from .._base.batch import Batch
 from .._base.module import Module
-
-
-def next_history(x: Tensor, history: Tensor, cu_seqlens: Tensor | None) -> Tensor:
-    """The last W-1 inputs of each sequence, from `history` where the sequence is shorter than that."""
-    (_, T, D), gap = x.shape, history.shape[1]
-    if cu_seqlens is None or T == 0:
-        return history if T == 0 else torch.cat([history[:, T:], x[:, max(T - gap, 0) :]], 1)
-    row = torch.arange(gap, device=x.device)
-    shifted = row + cu_seqlens.diff()[:, None]  # [N,W-1]: where each row was before these tokens came
-    old = history.gather(1, shifted.clamp(0, gap - 1)[..., None].expand(-1, -1, D))
-    new = _rows.take(x[0], cu_seqlens[1:, None] - gap + row)
-    return torch.where((shifted < gap)[..., None], old, new)
 
 
 class ShortConvolution(Module):
@@ -50,12 +37,10 @@ class ShortConvolution(Module):
         if not batch.cached or weight.shape[1] == 1:
             before = None if batch.slices is None else _overlap.history(batch.slices, x, weight.shape[1] - 1)
             return conv(x, weight, self.bias, before, batch.cu_seqlens, "silu", backend)
-        if batch.step:
+        if batch.step and batch.recent is None:
             y = conv_step(batch.in_place(name), x[:, 0], weight, self.bias, batch.slots, "silu", backend)
             return y[:, None]
-        history = batch.read(name)
-        batch.write(name, next_history(x, history, batch.cu_seqlens))
-        return conv(x, weight, self.bias, history, batch.cu_seqlens, "silu", backend)
+        return conv(x, weight, self.bias, batch.history(name, x), batch.cu_seqlens, "silu", backend)
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[0]}, width={self.weight.shape[2]}, bias={self.bias is not None}"

@@ -86,6 +86,9 @@ class GatedDeltaNet(Projected):
         else:
             super()._initialise(name, parameter)
 
+    def _gate_shapes(self) -> dict[str, tuple[int, ...]]:
+        return dict.fromkeys(["beta"] if self.a_proj is None else ["g", "beta"], (self.num_v_heads,))
+
     def _mix(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v, levels = self._tokens(x, batch)
         if self.q_conv1d is None:

@@ -91,6 +91,9 @@ class GatedLinearAttention(Projected):
         self.feature_map = feature_map
         self.gate_logit_normalizer, self.clamp_min = gate_logit_normalizer, clamp_min
 
+    def _gate_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"g": (self.num_heads, self.head_k_dim)}
+
     def _mix(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v, levels = self._tokens(x, batch)
         g = F.logsigmoid(wide(self.gk_proj(x))).view(k.shape) / self.gate_logit_normalizer

@@ -90,6 +90,9 @@ class KimiDeltaAttention(Projected):
         else:
             super()._initialise(name, parameter)
 
+    def _gate_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"g": (self.num_v_heads, self.head_k_dim), "beta": (self.num_v_heads,)}
+
     def _mix(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v, levels = self._tokens(x, batch)
         if self.q_conv1d is None:

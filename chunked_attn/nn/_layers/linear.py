@@ -111,6 +111,12 @@ class LinearAttention(Projected):
             raise ValueError("cache needs a causal layer, and this one has causal=False")
         return super()._cache_layout(device, dtype)
 
+    def _replayed_layout(self, device: torch.device, dtype: torch.dtype) -> Layout:
+        layout = super()._replayed_layout(device, dtype)
+        if self.normalize and self.num_levels is None:  # the flat operator adds the column of ones itself
+            layout["v"] = ((self.num_v_heads, self.head_v_dim), layout["v"][1])
+        return layout
+
 
 class LogLinearAttention(LinearAttention):
     """`LinearAttention`, and its options, with λ = softplus(L ⊙ l_proj(x) + level_bias) on each level."""

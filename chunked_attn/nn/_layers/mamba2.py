@@ -137,6 +137,12 @@ class Mamba2(Recurrent):
     def _state_shape(self, device: torch.device, dtype: torch.dtype) -> tuple[int, int, int]:
         return self.num_heads, self.state_size, self.head_dim
 
+    def _key_heads(self) -> int:
+        return self.n_groups
+
+    def _gate_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"g": (self.num_heads,)}
+
     def _mix(self, x: Tensor, batch: Batch) -> Tensor:
         H, V, G, K = self.num_heads, self.head_dim, self.n_groups, self.state_size
         sizes = [H * V, H * V + 2 * G * K, H, H * (self.num_levels or 0)]

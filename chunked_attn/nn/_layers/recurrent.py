@@ -12,12 +12,12 @@ from ... import _limits, _validation
 from ..._dtypes import autocast_enabled, wide
 from ...distributed import _attention as sliced
 from ...distributed._summaries import Operator, Tokens
-from ...functional import Backend, decode_step, linear_attention, log_linear_attention
-from ...state import FenwickState
+from ...functional import Backend
 from .._base import checks
 from .._base.batch import Batch
 from .._base.entry import Layout
 from .._base.layer import Layer
+from .carried import carried
 
 UNIT_LEVEL_BIAS = math.log(math.e - 1)  # softplus gives 1
 
@@ -89,35 +89,12 @@ def _operator(
     beta: Tensor | None = None,
     normalize: bool = False,
     causal: bool = True,
-    chunk_size: int | None,
     **options: Any,
 ) -> Tensor:
-    if batch.slices is not None:
-        operator = Operator(normalize=normalize, chunk_size=chunk_size, **options)
-        return sliced.attend(batch.slices, operator, Tokens(q, k, v, level_scales, g, beta), causal=causal)[0]
-
-    if batch.step:
-        pool = batch.in_place("state")
-        state = pool if level_scales is None else FenwickState(pool, batch.in_place("lengths"))
-        level_scales, g, beta = (None if x is None else x[:, 0] for x in (level_scales, g, beta))
-        options.update(g=g, beta=beta, normalize=normalize, slots=batch.slots)
-        return decode_step(state, q[:, 0], k[:, 0], v[:, 0], level_scales, **options)[:, None]
-
-    options.update(
-        g=g, beta=beta, cu_seqlens=batch.cu_seqlens, chunk_size=chunk_size, output_final_state=batch.cached
-    )
-    if level_scales is None:
-        flat = batch.read("state") if batch.cached else None
-        o, flat = linear_attention(q, k, v, causal=causal, normalize=normalize, initial_state=flat, **options)
-        if flat is not None:
-            batch.write("state", flat)
-        return o
-    tree = FenwickState(batch.read("state"), batch.read("lengths")) if batch.cached else None
-    o, tree = log_linear_attention(q, k, v, level_scales, initial_state=tree, **options)
-    if tree is not None:
-        batch.write("state", tree.buckets)
-        batch.write("lengths", tree.lengths)
-    return o
+    x = Tokens(q, k, v, level_scales, g, beta)
+    if batch.slices is None:
+        return carried(batch, x, causal=causal, normalize=normalize, **options)
+    return sliced.attend(batch.slices, Operator(normalize=normalize, **options), x, causal=causal)[0]
 
 
 class Recurrent(Layer):
@@ -146,6 +123,14 @@ class Recurrent(Layer):
     def _state_shape(self, device: torch.device, dtype: torch.dtype) -> tuple[int, int, int]:
         """H, K and V. `device` and `dtype` are the activations', for a feature map to be tried on."""
         raise NotImplementedError
+
+    def _key_heads(self) -> int:
+        """G, as the operator gets it."""
+        return self.num_heads
+
+    def _gate_shapes(self) -> dict[str, tuple[int, ...]]:
+        """One token of those of `g` and `beta` that the operator gets."""
+        return {}
 
     def _add_level_projection(self, features: int) -> list[Tensor]:
         """Add the projection from which λ comes, and return its weights."""
@@ -186,3 +171,10 @@ class Recurrent(Layer):
         if levels:
             layout["lengths"] = ((), torch.int64)
         return layout
+
+    def _replayed_layout(self, device: torch.device, dtype: torch.dtype) -> Layout:
+        H, K, V = self._state_shape(device, dtype)
+        wider = _validation.state_dtype(dtype)
+        dtype = wider if dtype == torch.float16 else dtype  # see `operator_dtype`
+        gates: Layout = {name: (shape, wider) for name, shape in self._gate_shapes().items()}
+        return {"k": ((self._key_heads(), K), dtype), "v": ((H, V), dtype)} | gates

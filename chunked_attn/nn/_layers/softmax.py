@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from ... import _rows
 from ..._dtypes import wide
 from ..._ops import cached_packed_softmax, cached_softmax, packed_softmax
-from ..._torch_path.cached_softmax import rows_forward
+from ..._torch_path.cached_softmax import packed_forward, rows_forward
 from ..._torch_path.softmax import causal_softmax
 from .._base import checks
 from .._base.batch import Batch
@@ -124,23 +124,25 @@ def _from_rows(o: Tensor, batch: Batch, owner: Tensor, offset: Tensor) -> Tensor
 
 def _store(k: Tensor, v: Tensor, batch: Batch, owner: Tensor, position: Tensor) -> None:
     """Put the new keys and values into the cache, those that fit."""
-    keys, values = batch.in_place("keys"), batch.in_place("values")
-    room, row = keys.shape[1], owner if batch.slots is None else _rows.take(batch.slots, owner)
+    room, row = (
+        batch.stored["keys"].shape[1],
+        owner if batch.slots is None else _rows.take(batch.slots, owner),
+    )
     fits = (owner < batch.size) & (row >= 0) & (position < room)
     index = torch.where(fits, row * room + position, -1).flatten()
-    _rows.put(keys.flatten(0, 1), index, k.flatten(0, 1))
-    _rows.put(values.flatten(0, 1), index, v.flatten(0, 1))
+    batch.write_tokens("keys", index, k.flatten(0, 1))
+    batch.write_tokens("values", index, v.flatten(0, 1))
     batch.write("lengths", batch.read("lengths") + batch.counts())
 
 
 def _attend_to_cache(q: Tensor, batch: Batch, owner: Tensor, offset: Tensor, position: Tensor) -> Tensor:
     keys = batch.stored["keys"]
     cached = (keys, batch.stored["values"], batch.slots, batch.read("lengths"))
+    # The ops hide loops from torch.compile, and have no gradient. A step has no loop, and can be fused.
     if batch.packed:
-        o = cached_packed_softmax(q, *cached, batch.cu_seqlens)
+        o = (packed_forward if batch.copying else cached_packed_softmax)(q, *cached, batch.cu_seqlens)
     else:
-        # A step has no loop to hide from torch.compile, which can then fuse it.
-        attend = rows_forward if batch.step else cached_softmax
+        attend = rows_forward if batch.step or batch.copying else cached_softmax
         o = _from_rows(attend(_to_rows(q, batch), *cached), batch, owner, offset)
     # Where lengths are not read back, a row that outgrew its pool cannot raise an error. It must not pass.
     return torch.where((position < keys.shape[1])[..., None, None], o, torch.nan)

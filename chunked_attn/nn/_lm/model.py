@@ -15,7 +15,7 @@ from ... import _validation
 from .._base import context
 from .._base.batch import Batch, Slots, on_host, real_tokens
 from .._base.cache import Cache
-from .._base.layer import check_cache_use
+from .._base.layer import checked_cache
 from .._base.module import Device, Module, settings
 from . import saving
 from .config import LAYERS, CausalLMConfig
@@ -87,6 +87,7 @@ class CausalLM(Module):
         cache: Cache | None = None,
         slots: Slots | None = None,
         *,
+        next_cache: Cache | None = None,
         keep: Tensor | None = None,
         context_group: dist.ProcessGroup | None = None,
     ) -> Tensor:
@@ -95,18 +96,24 @@ class CausalLM(Module):
         With `keep` [B,n], only those positions of each row are projected: the logits are [B,n,vocab_size].
         """
         call: dict[str, Any] = {"attention_mask": attention_mask, "cache": cache, "slots": slots}
+        call["next_cache"] = next_cache
         if context_group is None:
             self._check_call(input_ids, keep)
         else:
             context.check_on_all(context_group, input_ids, lambda: self._check_call(input_ids, keep), **call)
         x = self.embedding(input_ids)
         call.update(cu_seqlens=cu_seqlens, context_group=context_group)
-        if cache is None:
+        if (cache := checked_cache(cache, next_cache, self, x)) is None:
             return self._logits(x, keep, call)
-        check_cache_use(cache, self, x)
-        specs = [block.mixer._cache_spec(x.device, x.dtype) for block in self._blocks()]
-        with cache._advancing(specs, Batch(x, attention_mask, cu_seqlens, True, slots)):
+        self._check_cache(cache, x, Batch(x, attention_mask, cu_seqlens, True, slots))
+        if next_cache is not None:
             return self._logits(x, keep, call)
+        with cache._advancing():
+            return self._logits(x, keep, call)
+
+    def _check_cache(self, cache: Cache, x: Tensor, batch: Batch, more_tokens: int = 0) -> None:
+        specs = [block.mixer._cache_spec(x.device, x.dtype, cache.max_rewind) for block in self._blocks()]
+        cache._check_model(specs, batch, more_tokens)
 
     def _logits(self, x: Tensor, keep: Tensor | None, call: dict[str, Any]) -> Tensor:
         for block in self.blocks:
@@ -150,11 +157,16 @@ class CausalLM(Module):
         eos_token_id: int | Sequence[int] | Tensor | None = None,
         pad_token_id: int | None = None,
         generator: torch.Generator | None = None,
+        cache: Cache | None = None,
+        slots: Slots | None = None,
     ) -> Tensor:
         """The prompts [B,T], padded on either side, followed by up to `max_new_tokens` tokens.
 
         A temperature of 0 takes the likeliest token. A row that has given `eos_token_id`, or one of several,
         is filled with `pad_token_id` (by default the first of them). Generation stops when all rows have.
+
+        With `cache`, the prompts continue its sequences, or the rows `slots` of a pool. It ends up holding
+        them and each row's new tokens but the last, which is the next to be fed.
         """
         self._check_tokens("input_ids", input_ids, self.config.vocab_size)
         if isinstance(max_new_tokens, bool) or not isinstance(max_new_tokens, int) or max_new_tokens < 0:
@@ -167,22 +179,33 @@ class CausalLM(Module):
         padding = (padding if len(padding) else end_tokens[:1]).to(input_ids)
         real = torch.ones_like(input_ids, dtype=torch.bool)
         if attention_mask is not None:
-            real = real_tokens(attention_mask, input_ids, cached=False)
+            real = real_tokens(attention_mask, input_ids, cached=cache is not None)
         if input_ids.shape[1] == 0 or not real.any(1).all():
             raise ValueError("every prompt must have at least one real token")
 
-        pieces, cache, tokens = [input_ids], Cache(), input_ids
-        done = torch.zeros_like(real[:, :1])
-        call = {"attention_mask": attention_mask, "keep": real.cumsum(1).argmax(1, keepdim=True)}
-        for _ in range(max_new_tokens):
-            tokens, call = sample(self(tokens, cache=cache, **call)[:, 0])[:, None].to(input_ids), {}
-            if len(end_tokens) == 0:
-                pieces.append(tokens)
-                continue
-            pieces.append(torch.where(done, padding, tokens))
-            done = done | (tokens == end_tokens).any(1, keepdim=True)
-            if done.all():
-                break
+        if cache is not None or slots is not None:  # a pool must not run out of room halfway
+            x = self.embedding(input_ids[:, :0])
+            batch = Batch(input_ids, attention_mask, None, cache is not None, slots)
+            self._check_cache(checked_cache(cache, None, self, x), x, batch, max(max_new_tokens - 1, 0))  # type: ignore[arg-type]
+        elif max_new_tokens == 0:
+            return input_ids.clone()
+
+        call: dict[str, Any] = {"cache": Cache() if cache is None else cache, "slots": slots}
+        logits = self(input_ids, attention_mask, keep=real.cumsum(1).argmax(1, keepdim=True), **call)
+        pieces, done, mask = [input_ids], torch.zeros_like(real[:, :1]), None
+        try:
+            for remaining in reversed(range(max_new_tokens)):
+                tokens = sample(logits[:, 0])[:, None].to(input_ids)
+                pieces.append(torch.where(done, padding, tokens) if len(end_tokens) else tokens)
+                if len(end_tokens):
+                    done = done | (tokens == end_tokens).any(1, keepdim=True)
+                    mask = None if cache is None else ~done  # rows that have ended stay as they are
+                if remaining == 0 or (len(end_tokens) and done.all()):
+                    break
+                logits = self(tokens, mask, **call)
+        except BaseException:
+            call["cache"]._mark.set()  # it holds tokens that the caller never gets
+            raise
         return torch.cat(pieces, 1)
 
     def save(self, directory: str | os.PathLike[str]) -> None:

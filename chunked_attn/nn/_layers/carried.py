@@ -1,0 +1,105 @@
+"""The operators on the sequences of a batch, carried on from their rows of the cache."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ... import _limits, _rows
+from ...distributed._summaries import Tokens
+from ...functional import decode_step, decode_steps, linear_attention, log_linear_attention
+from ...state import FenwickState
+from .._base.batch import Batch, places
+from .._base.recent import Recent, recent_name
+
+State = Tensor | FenwickState
+REPLAYED = ("k", "v", "g", "beta")  # the inputs on which a state depends
+
+
+def carried(batch: Batch, x: Tokens, chunk_size: int | None, causal: bool, **options: Any) -> Tensor:
+    """The output [B,T,H,V]. `options` are those that the operators share with `decode_step`."""
+    if not batch.cached:
+        return _chunked(x, None, batch.cu_seqlens, chunk_size=chunk_size, causal=causal, **options)[0]
+    if batch.recent is not None:
+        return _replayed(batch, batch.recent, x, chunk_size, options)
+    if batch.step:
+        return _step(batch, x, options)
+    return _prefill(batch, x, batch.cu_seqlens, chunk_size, options)[0]
+
+
+def _chunked(
+    x: Tokens,
+    state: Any,
+    cu_seqlens: Tensor | None,
+    *,
+    causal: bool = True,
+    normalize: bool = False,
+    **options: Any,
+) -> tuple[Tensor, Any]:
+    options.update(g=x.g, beta=x.beta, initial_state=state, cu_seqlens=cu_seqlens)
+    if x.level_scales is None:
+        return linear_attention(x.q, x.k, x.v, causal=causal, normalize=normalize, **options)
+    return log_linear_attention(x.q, x.k, x.v, x.level_scales, **options)
+
+
+def _state(batch: Batch, x: Tokens, in_place: bool) -> State:
+    """All rows to be written in place, or the batch's own to be read."""
+    get = batch.in_place if in_place else batch.read
+    return get("state") if x.level_scales is None else FenwickState(get("state"), get("lengths"))
+
+
+def _step(batch: Batch, x: Tokens, options: dict[str, Any]) -> Tensor:
+    q, k, v, level_scales, g, beta = _picked(x, (slice(None), 0))
+    state = _state(batch, x, in_place=True)
+    return decode_step(state, q, k, v, level_scales, g=g, beta=beta, slots=batch.slots, **options)[:, None]
+
+
+def _prefill(
+    batch: Batch, x: Tokens, cu_seqlens: Tensor | None, chunk_size: int | None, options: dict[str, Any]
+) -> tuple[Tensor, State]:
+    before = _state(batch, x, in_place=False)
+    o, after = _chunked(x, before, cu_seqlens, output_final_state=True, chunk_size=chunk_size, **options)
+    if isinstance(after, FenwickState):
+        batch.write("state", after.buckets)
+        batch.write("lengths", after.lengths)
+    else:
+        batch.write("state", after)
+    return o, after
+
+
+def _replayed(
+    batch: Batch, recent: Recent, x: Tokens, chunk_size: int | None, options: dict[str, Any]
+) -> Tensor:
+    """The new tokens behind the held ones, whose outputs are dropped. The state takes those that settle."""
+    (B, T), W = batch.shape, recent.limit
+    joined = [
+        None if y is None else recent.join(batch.read(recent_name(name)) if name in REPLAYED else None, y)
+        for name, y in zip(Tokens._fields, x, strict=True)
+    ]
+    kept = _picked(joined, recent.span(recent.settling, W))
+    for name in REPLAYED:
+        if (y := getattr(kept, name)) is not None:
+            batch.write(recent_name(name), y)
+    owner, offset = batch.places()
+    position = _rows.take(recent.held, owner) + offset  # of the new tokens, in their lines
+
+    if batch.cu_seqlens is None and not batch.copying and W + T <= _limits.MAX_STEPS:
+        q, k, v, level_scales, g, beta = _picked(joined, recent.span(0, W + T))
+        state = _state(batch, x, in_place=True)
+        moves = {"advance": recent.settling, "slots": batch.slots}
+        return decode_steps(state, q, k, v, level_scales, g=g, beta=beta, **moves, **options)[owner, position]
+
+    # No more tokens settle than come, so those of all sequences fit into one packed row of B·T.
+    bounds = F.pad(recent.settling.cumsum(0), (1, 0))
+    settling = _picked(joined, recent.index(*places(bounds, B * T)))
+    early, state = _prefill(batch, settling, bounds, chunk_size, options)
+    late = _chunked(kept, state, None, chunk_size=chunk_size, **options)[0]
+    beyond = position - _rows.take(recent.settling, owner)
+    index = torch.where(beyond < 0, bounds[owner] + position, B * T + owner * W + beyond)
+    return _rows.take(torch.cat([early[0], late.flatten(0, 1)]), index)
+
+
+def _picked(inputs: Iterable[Any], index: Any) -> Tokens:
+    return Tokens(*[y if y is None else y[index] for y in inputs])
