@@ -205,11 +205,14 @@ def test_bad_arguments_change_nothing(name, changes, arguments, message):
     assert (list(model.modules()), model.config.to_dict()) == before
 
 
-def test_levels_are_added_once_and_before_offloading():
+def test_levels_are_added_once_to_transformers_own_classes_and_before_offloading():
     model = add_levels(build("mamba2"), 3, [1])
     with pytest.raises(ValueError, match="block 1 has 3 levels already"):
         add_levels(model)
     assert model.backbone.layers[0].mixer.l_proj is None
+    model.backbone = torch.nn.Identity()
+    with pytest.raises(ValueError, match="transformers' own Mamba2Model"):
+        add_levels(model)
     accelerate = pytest.importorskip("accelerate")
     with pytest.raises(ValueError, match="offloaded"):
         add_levels(accelerate.cpu_offload(build("qwen3_5"), "cpu"))

@@ -73,12 +73,12 @@ def _decoder(model: Any) -> tuple[Any, str]:
         if isinstance(module, decoder):
             return module, name
     raise ValueError(
-        f"add_levels needs transformers' own {decoder.__name__}, and {type(model).__name__} holds none: "
-        "load it without trust_remote_code"
+        f"add_levels needs transformers' own {decoder.__name__}, and this model is from "
+        f"{type(model).__module__}: load it with transformers' concrete class"
     )
 
 
-def _check_host(index: int, mixer: Any, host: type) -> None:
+def _check_host(index: int, mixer: Any, host: Any) -> None:
     if not isinstance(mixer, host) or not isinstance(mixer.conv1d, nn.Conv1d):
         raise ValueError(f"block {index}'s mixer or its convolution is wrapped: add the levels before that")
     if hasattr(mixer.conv1d, "_hf_hook") and mixer.conv1d.weight.is_meta:
