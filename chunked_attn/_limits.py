@@ -15,17 +15,19 @@ def beyond_kernels(q: Tensor, v: Tensor, g: Tensor | None, beta: Tensor | None) 
     """Why these dtypes or shapes are out of the kernels' reach, if they are."""
     if q.dtype not in KERNEL_DTYPES:
         return f"q, k and v must be bf16, fp16 or fp32, got {q.dtype}"
-    if g is not None and g.ndim == q.ndim and q.shape[-1] > 256:
-        return f"q and k must have K of at most 256 with a gate for each channel, got {q.shape[-1]}"
-    if beta is not None and q.shape[-1] > 256:
-        return f"q and k must have K of at most 256 with beta, got {q.shape[-1]}"
-    if q.shape[-1] > 512:
-        return f"q and k must have K of at most 512, got {q.shape[-1]}"
-    if v.shape[-1] > 512:
-        return f"v must have V of at most 512, got {v.shape[-1]}"
+    q_shape, value_dim = q.shape, v.shape[-1]
+    if (key_dim := q_shape[-1]) > 256:
+        if g is not None and g.ndim == q.ndim:
+            return f"q and k must have K of at most 256 with a gate for each channel, got {key_dim}"
+        if beta is not None:
+            return f"q and k must have K of at most 256 with beta, got {key_dim}"
+        if key_dim > 512:
+            return f"q and k must have K of at most 512, got {key_dim}"
+    if value_dim > 512:
+        return f"v must have V of at most 512, got {value_dim}"
     # Under tracing this comparison would put a bound on a dynamic T. The op checks again when it runs.
-    if q.ndim == 4 and not torch.compiler.is_compiling() and q.shape[1] >= 2**30:
-        return f"q must have T below 2**30, got {q.shape[1]}"
+    if len(q_shape) == 4 and not torch.compiler.is_compiling() and q_shape[1] >= 2**30:
+        return f"q must have T below 2**30, got {q_shape[1]}"
     return None
 
 

@@ -222,7 +222,7 @@ def _checked_state(
         checked = _validation.fenwick_state("state", state, rows, q, v, level_scales)
         buckets, lengths = checked.buckets, checked.lengths
     _validation.writable(buckets, lengths)
-    _validation.backend(backend, None, q, v, level_scales, None, beta)  # No gate is beyond these kernels.
+    _validation.backend(backend, None, q, v, level_scales, g, beta)
     return buckets, lengths
 
 

@@ -138,9 +138,7 @@ DECODE = Pass(
     lead="q",
     results=("output",),
     mutated=("state", "lengths"),
-    beyond_kernels=lambda state, lengths, q, k, v, level_scales, g, beta, *_: _limits.beyond_kernels(
-        q, v, None, beta
-    ),
+    beyond_kernels=_beyond_kernels(first=2),
     tolerance=_TOLERANCE,
     condition=_condition_decode,
 )

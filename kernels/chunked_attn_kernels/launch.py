@@ -111,6 +111,31 @@ def filler(template: Any) -> Callable[[Any], Any]:
     return fill
 
 
+def _quick_filler(template: tuple[Any, ...]) -> Callable[[Tensors], list[Any]]:
+    """`filler` for the arguments of a binary, which takes plain tuples. Most are a buffer, or a buffer and
+    its strides, and these cost no call."""
+    bare, strided, others = [], [], []
+    for index, item in enumerate(template):
+        if isinstance(item, Buffer):
+            bare.append((index, item.number))
+        elif (buffers := buffers_in(item)) and buffers == [item[0]]:
+            strided.append((index, item[0].number, item[1:]))
+        elif buffers:
+            others.append((index, filler(item)))
+
+    def fill(tensors: Tensors) -> list[Any]:
+        items = list(template)
+        for index, number in bare:
+            items[index] = tensors[number]
+        for index, number, strides in strided:
+            items[index] = (tensors[number], *strides)
+        for index, fill_item in others:
+            items[index] = fill_item(tensors)
+        return items
+
+    return fill
+
+
 def launch_through_triton(kernel: Any, programs: int, arguments: dict[str, Any]) -> Any:
     return kernel[(programs,)](**arguments)
 
@@ -137,7 +162,7 @@ class _Launch:
         if arguments.keys() != set(self.names):
             raise TypeError(f"{kernel.fn.__name__} takes {self.names}, got {tuple(arguments)}")
         self.template = tuple(arguments[name] for name in self.names)
-        self.arguments = filler(self.template)
+        self.arguments, self.binary_arguments = filler(self.template), _quick_filler(self.template)
         self.options = {"num_warps": tuning.warps, "num_stages": tuning.stages, "enable_fp_fusion": True}
         self.binary: Any = None
 
@@ -148,7 +173,7 @@ class _Launch:
             # The three Nones are the launch's metadata and its two hooks.
             binary.run(
                 self.programs, 1, 1, stream, binary.function, binary.packed_metadata, None, None, None,
-                *self.arguments(tensors),
+                *self.binary_arguments(tensors),
             )  # fmt: skip
             return
         arguments = dict(zip(self.names, self.arguments(tensors), strict=True)) | self.options
@@ -286,8 +311,11 @@ def _direct_stream(device: torch.device) -> int | None:
     return triton.runtime.driver.active.get_current_stream(device.index)
 
 
-def scheduled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Turns a function of a schedule and buffers into one of tensors, the first of which is on the device."""
+def scheduled(function: Callable[..., Any], *, has_products: bool = True) -> Callable[..., Any]:
+    """Turns a function of a schedule and buffers into one of tensors, the first of which is on the device.
+
+    A pass without matrix products is spared the look at PyTorch's precision for them, which is slow.
+    """
 
     @functools.wraps(function)
     def run(*positional: Any, **named: Any) -> Any:
@@ -303,7 +331,7 @@ def scheduled(function: Callable[..., Any]) -> Callable[..., Any]:
             tuple(named),
             device,
             current_settings(),
-            torch.backends.cuda.matmul.fp32_precision == "tf32",
+            has_products and torch.backends.cuda.matmul.fp32_precision == "tf32",
             triton.knobs.runtime.debug,
             triton.knobs.compilation.instrumentation_mode,
         )

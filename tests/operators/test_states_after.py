@@ -15,7 +15,7 @@ from helpers import (
     values_of,
 )
 
-from chunked_attn import FenwickState, _limits, linear_attention, reference
+from chunked_attn import FenwickState, linear_attention, reference
 
 
 def attend_with_cuts(call, counts, backend):
@@ -50,10 +50,7 @@ def test_the_reference_on_a_worked_example():
 
 @pytest.mark.parametrize("variant", VARIANTS + CHANNEL_GATED)
 def test_every_variant(variant, backend, device):
-    call = make_call(variant, device, T=135, L=3)
-    if backend == "triton" and (reason := _limits.beyond_kernels(call["q"], call["v"], call.get("g"), None)):
-        pytest.skip(reason)
-    check_cuts(call, [[133, 6]], backend)
+    check_cuts(make_call(variant, device, T=135, L=3), [[133, 6]], backend)
 
 
 def test_packed_sequences_that_continue(backend, device):

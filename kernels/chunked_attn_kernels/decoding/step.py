@@ -1,5 +1,7 @@
 """One token a row. Only the buckets in use are read or written."""
 
+import functools
+
 import triton
 import triton.language as tl
 
@@ -95,7 +97,7 @@ def decode_kernel(
         store_output(o, out, at, t, columns, columns < spec.V, spec)
 
 
-@scheduled
+@functools.partial(scheduled, has_products=False)
 def decode(
     schedule: Schedule,
     state: Buffer,

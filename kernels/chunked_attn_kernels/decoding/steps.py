@@ -1,6 +1,7 @@
 """A few tokens a row. Each bucket is read once, goes through all the tokens in registers, and is written as
 it was after the last one that the row moves on by."""
 
+import functools
 from typing import Any
 
 import triton
@@ -157,7 +158,7 @@ def fenwick_steps_kernel(
         merged = tl.zeros_like(merged)
 
 
-@scheduled
+@functools.partial(scheduled, has_products=False)
 def decode_steps(
     schedule: Schedule,
     state: Buffer,
