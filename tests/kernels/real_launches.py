@@ -19,7 +19,7 @@ from triton.backends.nvidia.driver import CudaLauncher
 from triton.runtime.jit import JITFunction
 
 from bench import stand_in
-from chunked_attn import decode_step, nn
+from chunked_attn import decode_step, decode_steps, nn
 from chunked_attn_kernels.launch import DIRECT_LAUNCH
 
 SHAPE = {"G": 2, "H": 2, "K": 16, "V": 16, "L": 4, "dtype": torch.bfloat16}
@@ -154,6 +154,14 @@ def decoding(variant, scale):
     return tensors | {"o": o, "state": values_of(state)}, [("f", scale)]
 
 
+def serving(variant):
+    call = make_call(variant, **SHAPE, B=3, T=5)
+    counts, advance = torch.tensor([[5], [0], [2]]), torch.tensor([1, 5, 0])
+    _, state = attend(call, states_after=counts, backend="triton")
+    o = decode_steps(state, **call, advance=advance, backend="triton")
+    return call | {"o": o, "state": values_of(state), "counts": counts, "advance": advance}, []
+
+
 def new_layer():
     """Its attention has the binaries of the plain case."""
     options = {"use_short_conv": True, "use_gate": True, "norm_eps": 3e-4, "backend": "triton"}
@@ -192,7 +200,7 @@ CASES = {
 MORE = {
     f"{variant}, packed, with states": partial(operator, variant, backward=True, qk_l2norm=True, **PACKED)
     for variant in GATED
-}
+} | {"states_after, then steps": partial(serving, "log_gated")}
 
 if __name__ == "__main__":
     stand_in.install()

@@ -70,6 +70,7 @@ def test_every_variant_with_a_count_for_each_row(variant, backend, device):
         ("log_gated_delta", None, {"T": 16, "seen": 9}),
         ("log_gated_delta", 2, {"qk_l2norm": True, "scale": 1, "G": 2, "H": 4, "dtype": torch.bfloat16}),
         ("log_kda", 1, {"K": 70, "V": 33, "T": 2}),
+        ("gated_delta", 1, {"V": 128, "T": 2}),
         ("log_gated", None, {"K": 1, "V": 1, "T": 1}),
         ("log_gated", 2, {"L": 1}),
         ("log_delta", 2, {"L": 2}),

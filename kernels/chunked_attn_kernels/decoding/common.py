@@ -11,8 +11,6 @@ from ..settings import Tuning
 from ..shared.positions import only_if, split
 from ..shared.tiles import inverse_norm
 
-TUNING = Tuning(warps=4, stages=1)
-
 
 class StepSpec(NamedTuple):
     """All that is fixed when a kernel of decoding is compiled."""
@@ -173,7 +171,7 @@ def count_tokens(
     schedule.launch(
         count_tokens_kernel,
         cdiv(N, 128),
-        TUNING,
+        Tuning(warps=4, stages=1),
         lengths=lengths,
         stride=lengths.strides[0],
         slots=slots,
@@ -182,6 +180,19 @@ def count_tokens(
         N=N,
         pool_rows=lengths.shape[0],
     )
+
+
+def _blocks(K: int, columns: int, several: bool) -> tuple[int, int, int]:
+    """KP, BV and the warps, for a state of K x columns and one token a row or several."""
+    # At least 2,048 elements, so that no two threads hold the same one of a bucket that changes in place.
+    KP = max(64, power_of_2(K))
+    BV = max(8, min(32, 4096 // KP))
+    if not several:
+        return KP, BV, 4
+    # A loop over tokens is bound by instructions. A wider block shares each token's among more columns, and
+    # fits in registers if its rows are aligned. And with no more threads than channels, Triton would give
+    # each thread one whole row to match the loads of q and k, at twelve times the shuffles for each sum.
+    return KP, 64 if KP <= 128 and columns % 64 == 0 else BV, min(16, KP // 16)
 
 
 def launch_on_state(
@@ -197,9 +208,8 @@ def launch_on_state(
     """Returns the output. The tensors in `per_token` are [N,heads,...] or [N,W,heads,...]."""
     q, v, g = per_token["q"], per_token["v"], per_token["g"]
     (G, K), (H, V), (pool_rows, L) = q.shape[-2:], v.shape[-2:], state.shape[:2]
-    # At least 2,048 elements, so that no two threads hold the same one of a bucket that changes in place.
-    KP = max(64, power_of_2(K))
-    BV = max(8, min(32, 4096 // KP))
+    several = len(q.shape) == 4
+    KP, BV, warps = _blocks(K, state.shape[4], several)
     # With `normalize` every column needs the sum of keys, which is updated too: one program takes them all.
     programs, blocks = (1, cdiv(V, BV)) if normalize else (cdiv(V, BV), 1)
     channel_gate = g is not None and len(g.shape) == len(q.shape)
@@ -207,9 +217,9 @@ def launch_on_state(
     schedule.launch(
         kernel,
         q.shape[0] * H * programs,
-        TUNING,
+        Tuning(warps, stages=1),
         state=State(state, *state.strides),
-        **{name: x and _tokens(x, several=len(q.shape) == 4) for name, x in per_token.items()},
+        **{name: x and _tokens(x, several) for name, x in per_token.items()},
         o=o,
         pool_rows=pool_rows,
         spec=compile_time(
