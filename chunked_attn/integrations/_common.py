@@ -101,4 +101,4 @@ def fresh_cache(layer: nn.Module, x: Tensor) -> Cache | None:
 
 def mix_packed(layer: Callable[..., Tensor], x: Tensor, cu_seqlens: Tensor) -> Tensor:
     """A layer on documents whose boundaries count through all rows of x."""
-    return layer(one_row(x), cu_seqlens=cu_seqlens).view_as(x)
+    return layer(one_row(x), cu_seqlens=cu_seqlens)[0].unflatten(0, x.shape[:2])

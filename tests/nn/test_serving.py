@@ -84,10 +84,13 @@ class Served:
 
 # Up to 15, a step is one call of `decode_steps`.
 @pytest.mark.parametrize(
-    ("kind", "max_rewind"), [(kind, 5) for kind in OPTIONS] + [(kind, 19) for kind in KINDS]
+    ("kind", "max_rewind", "options"),
+    [(kind, 5, {}) for kind in OPTIONS]
+    + [(kind, 19, {}) for kind in KINDS]
+    + [("SoftmaxAttention", 5, {"window": 3, "sinks": 2})],
 )
-def test_random_requests_equal_each_sequence_alone(kind, max_rewind, device):
-    served = Served(make_layer(kind, device), max_rewind, seed=f"{kind} {max_rewind}")
+def test_random_requests_equal_each_sequence_alone(kind, max_rewind, options, device):
+    served = Served(make_layer(kind, device, **options), max_rewind, seed=f"{kind} {max_rewind}")
     addresses = [x.data_ptr() for x in contents(served.pool).values()]
     feeds = [("packed", 21), ("padded", 9), ("whole", 13), ("whole", 3), ("whole", 1), ("padded", 1)]
     events = [lambda feed=feed: served.feed(*feed) for feed in feeds]

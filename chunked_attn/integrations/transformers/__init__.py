@@ -12,7 +12,8 @@ if tuple(map(int, _version.split(".")[:2])) < (5, 17):
     raise ImportError(f"{_NEEDS}, and {_version} lacks the hooks that it uses: {_REMEDY}")
 
 from ._levels import add_levels  # noqa: E402
+from ._linearize import linearize  # noqa: E402
 from ._patch import patch, unpatch  # noqa: E402
 from ._replace import replace_attention  # noqa: E402
 
-__all__ = ["add_levels", "patch", "replace_attention", "unpatch"]
+__all__ = ["add_levels", "linearize", "patch", "replace_attention", "unpatch"]

@@ -50,16 +50,21 @@ def replace_attention(
             old.training
         )
 
-    if adapters:
-        add_hooks(model, decoder)
+    install(model, decoder, adapters)
     for index, adapter in adapters.items():
-        blocks[index].self_attn = adapter
-        _blocks.keep_attention_entries(decoder, [index])
         if isinstance(description := _rebuild.describe(adapter.layer), str):
             _saving.record_obstacle(model, replace_attention, [index], description)
         else:
             _saving.record(model, replace_attention, [index], **description)
     return model
+
+
+def install(model: nn.Module, decoder: Any, adapters: dict[int, Any]) -> None:
+    """Make each adapter the `self_attn` of the block with its index."""
+    for index, adapter in adapters.items():
+        add_hooks(model, decoder)
+        decoder.layers[index].self_attn = adapter
+        _blocks.keep_attention_entries(decoder, [index])
 
 
 def add_hooks(

@@ -185,6 +185,11 @@ class Batch:
             self.mark.set()
         return self.stored[name]
 
+    def raise_to(self, name: str, least: int) -> None:
+        """Have the empty rows of a count start at `least`. They stay empty, so this is not deferred."""
+        counts = self.stored[name]
+        self.stored[name] = counts.clamp(min=least) if self.copying else counts.clamp_(min=least)
+
     def write(self, name: str, rows: Tensor) -> None:
         """Takes effect in `commit`, so that a call that fails halfway changes nothing."""
         self._writes[name] = rows

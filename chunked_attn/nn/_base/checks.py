@@ -6,13 +6,15 @@ from collections.abc import Collection
 
 def positive(**sizes: int | None) -> None:
     """Each size is a positive int, or None for its default."""
+    at_least(1, **{name: size for name, size in sizes.items() if size is not None})
+
+
+def at_least(least: int, **sizes: int) -> None:
     for name, size in sizes.items():
-        if size is None:
-            continue
         if isinstance(size, bool) or not isinstance(size, int):
             raise TypeError(f"{name} must be an int, got {size!r}")
-        if size < 1:
-            raise ValueError(f"{name} must be at least 1, got {size}")
+        if size < least:
+            raise ValueError(f"{name} must be at least {least}, got {size}")
 
 
 def whole(formula: str, value: float) -> int:

@@ -8,11 +8,13 @@ from ..._dtypes import wide
 from ..._ops import cached_packed_softmax, cached_softmax, packed_softmax
 from ..._torch_path.cached_softmax import packed_forward, rows_forward
 from ..._torch_path.softmax import causal_softmax
+from ..._torch_path.windowed import windowed_softmax
 from .._base import checks
 from .._base.batch import Batch
 from .._base.entry import Layout
 from .._base.layer import Layer
 from .._base.module import Device
+from . import windows
 from .conv import ShortConvolution, project_heads
 
 
@@ -25,11 +27,17 @@ class SoftmaxAttention(Layer):
         head_dim: `hidden_size / num_heads` by default.
         num_kv_heads: The heads of k and v, which divide `num_heads`.
         rope_theta: The base of the rotary positions, or None for no positions.
+        window: Attend only to this many of the latest tokens, the token itself among them. The cache then
+            has a fixed size.
+        sinks: With a window, also attend to this many of each sequence's first tokens.
         bias: Whether the projections have biases.
         use_short_conv: Pass q, k and v through a causal convolution of `conv_size` tokens, and SiLU.
     """
 
     _kind = "SoftmaxAttention"
+    # For pickled layers that lack them.
+    window: int | None = None
+    sinks = 0
 
     def __init__(
         self,
@@ -39,6 +47,8 @@ class SoftmaxAttention(Layer):
         *,
         num_kv_heads: int | None = None,
         rope_theta: float | None = 10000.0,
+        window: int | None = None,
+        sinks: int = 0,
         bias: bool = False,
         use_short_conv: bool = False,
         conv_size: int = 4,
@@ -48,7 +58,11 @@ class SoftmaxAttention(Layer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(hidden_size, num_heads, head_dim, layer_idx)
-        checks.positive(num_kv_heads=num_kv_heads, conv_size=conv_size)
+        checks.positive(num_kv_heads=num_kv_heads, conv_size=conv_size, window=window)
+        checks.at_least(0, sinks=sinks)
+        if sinks and window is None:
+            raise ValueError(f"sinks={sinks} needs a window: without one, every token is attended to")
+        self.window, self.sinks = window, sinks
         self.head_dim = head_dim or checks.whole("hidden_size / num_heads", hidden_size / num_heads)
         self.num_kv_heads, self.rope_theta = num_kv_heads or num_heads, rope_theta
         checks.whole("num_heads / num_kv_heads", num_heads / self.num_kv_heads)
@@ -72,6 +86,8 @@ class SoftmaxAttention(Layer):
         q, k, v = (project_heads(self, name, x, self.head_dim, batch, "auto") for name in "qkv")
         if q.numel() == 0 or batch.size == 0:
             return self.o_proj(q.flatten(2))
+        if self.window is not None:
+            return self.o_proj(self._attend_to_window(q, k, v, batch, self.window).flatten(2))
         owner, offset = batch.places()
         position = offset + _rows.take(batch.read("lengths"), owner) if batch.cached else offset
         q, k = self._rotate(q, k, position)
@@ -86,6 +102,12 @@ class SoftmaxAttention(Layer):
             # With each row's real tokens first, the causal mask alone hides the padding.
             o = _from_rows(causal_softmax(*(_to_rows(t, batch) for t in (q, k, v))), batch, owner, offset)
         return self.o_proj(o.flatten(2))
+
+    def _attend_to_window(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch, window: int) -> Tensor:
+        timeline = windows.timeline(batch, self.sinks)
+        q, k = self._rotate(q, k, timeline.places(*q.shape[:2])[1])
+        kept = windows.remember(batch, timeline, torch.cat([k, v], 2)) if batch.cached else None
+        return windowed_softmax(q, k, v, timeline, window=window, scale=self.head_dim**-0.5, kept=kept).o
 
     def _rotate(self, q: Tensor, k: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
         if self.rope_theta is None:
@@ -102,8 +124,15 @@ class SoftmaxAttention(Layer):
         return rotate(q), rotate(k)
 
     def _cache_layout(self, device: torch.device, dtype: torch.dtype) -> Layout:
+        if self.window is not None:
+            return windows.layout(self.sinks, 2 * self.num_kv_heads, self.head_dim, dtype)
         token = ((self.num_kv_heads, self.head_dim), dtype)
         return {"keys": token, "values": token, "lengths": ((), torch.int64)}
+
+    def _histories(self) -> dict[str, tuple[int, int]]:
+        if self.window is None:
+            return super()._histories()
+        return super()._histories() | windows.histories(self.window, 2 * self.num_kv_heads, self.head_dim)
 
 
 def _to_rows(x: Tensor, batch: Batch) -> Tensor:
