@@ -165,7 +165,7 @@ def candidates() -> Cases:
         return sweep.Sweep(variant, shape, contenders=("triton", *sweep.LAUNCHES, *sweep.SEGMENTS, *more))
 
     return {
-        "paper/log_gated": case("log_gated", PAPER, *sweep.HEAD_BLOCKS, sweep.SEPARATE_DV),
+        "paper/log_gated": case("log_gated", PAPER, *sweep.HEAD_BLOCKS),
         "square/gated": case("gated", SQUARE, sweep.NO_SCAN),
         "square/gated_delta": case("gated_delta", SQUARE),
         "square/linear": case("linear", SQUARE, sweep.NO_SCAN),

@@ -144,9 +144,8 @@ class Call:
         upper = self.matrices(self.boundaries(self.tiling.SEGMENT), self.U)
         return Buckets(upper=upper, ends=self.matrices(self.N, self.problem.L) if ends else None)
 
-    def nodes(self) -> Nodes | None:
-        """None without causality, where a tile's one link is its sequence's final state."""
-        return Nodes(self.matrices(self.boundaries(self.tiling.CHUNK))) if self.problem.causal else None
+    def nodes(self) -> Nodes:
+        return Nodes(self.matrices(self.boundaries(self.tiling.CHUNK)))
 
     def launch(self, kernel: Any, programs: int, tuning: Tuning | None = None, /, **arguments: Any) -> None:
         shared = {"packing": self.packing, "T": self.T, "N": self.N, "U": self.U, "spec": self.plan.spec}

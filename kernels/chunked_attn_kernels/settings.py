@@ -16,8 +16,7 @@ class Tuning(NamedTuple):
 class Settings(NamedTuple):
     segment_chunks: int = 8  # Chunks between two stops of the serial carry: 2, 4 or 8.
     max_scan_width: int = 128  # Rows of a flat state that fit in one program's registers; half that in fp32.
-    max_head_block: int = 8  # Heads of a group that one program takes, to share q kᵀ or to sum dq and dk.
-    join_dv: bool = True  # Take dv in dk's program where it fits: a pass less, for some spilled registers.
+    max_head_block: int = 16  # Heads of a group that one program takes, to share q kᵀ or to sum dq and dk.
     shared_memory: int | None = None  # Bytes that a program may use, in place of the device's own limit.
     tunings: tuple[tuple[str, Tuning], ...] = ()  # By kernel name, in place of its launcher's choice.
 

@@ -18,16 +18,18 @@ from chunked_attn_kernels.launch import compile_time, launch_through_triton  # n
 # Each route's launches with a gate and both states, forward and then backward.
 ROUTES = {
     "decay_scan": (
-        "gate_sums build_nodes final_writes carry scan",
+        "gate_sums segment_totals final_writes carry scan",
         "link_gradients carry_gradient scan scan scan gate_gradient",
     ),
     "decay_mixed": (
-        "gate_sums build_nodes final_writes carry scan",
-        "build_nodes link_gradients carry_gradient query_key_gradient query_key_gradient gate_gradient",
+        "gate_sums segment_totals final_writes carry scan",
+        "build_nodes link_gradients carry_gradient chunk_gradients score_gradient query_key_gradient "
+        "query_key_gradient read gate_gradient",
     ),
     "decay_tree": (
         "gate_sums build_nodes final_writes carry read",
-        "build_nodes link_gradients carry_gradient query_key_gradient query_key_gradient gate_gradient",
+        "build_nodes link_gradients carry_gradient chunk_gradients score_gradient query_key_gradient "
+        "query_key_gradient read gate_gradient",
     ),
     "delta_scan": (
         "gate_sums solve segment_summaries final_summaries carry delta_scan",
@@ -91,17 +93,16 @@ def test_flat_state_too_large_to_scan(variant, options, device):
 @pytest.mark.parametrize(
     ("variant", "options"),
     [
-        ("log_linear", {"chunk_size": 64}),
+        ("log_linear", {"chunk_size": 64, "K": 80, "V": 70, "L": 4}),
         ("log_gated", {"chunk_size": 128}),
-        ("gated", {"chunk_size": 64, "normalize": True}),
+        ("gated", {"chunk_size": 128, "normalize": True}),
     ],
 )
-def test_dv_in_a_pass_of_its_own(variant, options, device):
-    """As for heads too large to take it with dk."""
-    call = make_call(variant, device, H=2, packed=[300, 0, 70], seen=[37, 5, 200], **options)
-    _, names = checked(call, {"join_dv": False}, segment=2)
-    after_dk = names[len(names) - names[::-1].index("query_key_gradient")]
-    assert after_dk == ("read" if "level_scales" in call else "scan")
+def test_nodes_shared_by_a_block_of_heads(variant, options, device):
+    """The first sequence starts in a chunk's second tile, and the last ends in one."""
+    call = make_call(variant, device, H=2, packed=[300, 0, 30], seen=[100, 5, 170], **options)
+    _, names = checked(call, segment=2)
+    assert "score_gradient" in names
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])

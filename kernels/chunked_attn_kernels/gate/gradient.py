@@ -65,6 +65,7 @@ def store_dg_parts(
 def gate_gradient_kernel(
     g: Rows,
     dg_parts: tl.tensor,
+    dg_past_readers: tl.tensor,
     dg_across_segment: tl.tensor,
     dg: Rows,
     packing: Packing,
@@ -92,12 +93,13 @@ def gate_gradient_kernel(
         base = _part_at(dg_parts, seq, h, start + tiles[:, None] * TILE, part, spec)
         read += tl.load(base + tokens, mask=exists, other=0.0)
         written += tl.load(base + SIDE + ((tokens - 1) & (TILE - 1)), mask=exists, other=0.0)
-        if dg_across_segment is not None:
+        if dg_past_readers is not None:
             read_by_class += tl.load(base + TILE + classes, mask=exists, other=0.0)
             written_by_class += tl.load(base + SIDE + TILE + classes, mask=exists, other=0.0)
     total = tl.cumsum(read, 1, reverse=True) + tl.cumsum(written, 1)
 
-    if dg_across_segment is not None:  # The kernels that read nodes cannot see what spans a tile.
+    segment = segment_index(seq, start, spec) * spec.H + h
+    if dg_past_readers is not None:  # The kernels that read nodes cannot see what spans a tile.
         # A pair of class j spans the tiles between its reader and the start of the reader's block of 2^j
         # tiles, and those between its writer and the end of the writer's block.
         this = tiles[:, None, None]
@@ -105,9 +107,14 @@ def gate_gradient_kernel(
         ends = tl.where(that > this, read_by_class[None, :, :], written_by_class[None, :, :])
         spans = (that != this) & ((that ^ this) >> classes[None, :, :] == 0)
         total += tl.sum(tl.sum(tl.where(spans, ends, 0.0), 2), 1)[:, None]
+        BLOCKS: tl.constexpr = spec.NK * spec.NS
+        for block in range(BLOCKS):
+            total += tl.load(dg_past_readers + (segment * BLOCKS + block) * spec.TILES + tiles)[:, None]
+    if dg_across_segment is not None:
         slices = tl.arange(0, SLICES_UP)
-        whole = dg_across_segment + (segment_index(seq, start, spec) * spec.H + h) * SLICES
-        total += tl.sum(tl.load(whole + slices, mask=slices < SLICES, other=0.0))
+        total += tl.sum(
+            tl.load(dg_across_segment + segment * SLICES + slices, mask=slices < SLICES, other=0.0)
+        )
 
     pointers, inside = token_pointers(g, seq, h, start, spec.SEGMENT)
     forgets = tl.load(pointers, mask=inside, other=0.0).to(tl.float32) < GATE_FLOOR
@@ -124,6 +131,7 @@ def gate_gradient(
     g: Buffer | None,
     dg_parts: Buffer | None,
     dg: Buffer | None,
+    dg_past_readers: Buffer | None = None,
     dg_across_segment: Buffer | None = None,
 ) -> None:
     if g is None:
@@ -134,6 +142,7 @@ def gate_gradient(
         call.segments * call.problem.H,
         g=rows(g),
         dg_parts=dg_parts,
+        dg_past_readers=dg_past_readers,
         dg_across_segment=dg_across_segment,
         dg=rows(dg),
         SLICES=slices,

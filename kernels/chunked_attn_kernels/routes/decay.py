@@ -1,7 +1,7 @@
 """The routes without `beta`, where a link reaches a tile by a decay.
 
 scan    a flat state that fits in registers, one head to a group
-mixed   the same forward pass. dq and dk come from nodes, because heads share them or V is too wide.
+mixed   the same forward pass. The gradients come from nodes, because heads share dq and dk or V is too wide.
 tree    levels, no causality, or a state too large for registers
 """
 
@@ -18,41 +18,59 @@ from ..rowwise.quotient_gradient import quotient_gradient
 from ..scan.scan import scan_dk, scan_dq, scan_dv, scan_output
 from ..states.build_nodes import build_nodes
 from ..states.carry import carry, carry_gradient
+from ..states.chunk_gradients import chunk_gradients
 from ..states.final_writes import final_writes
 from ..states.link_gradients import link_gradients
-from ..tree.query_key_gradient import joins_dv, tile_dk, tile_dq
+from ..states.segment_totals import segment_totals
+from ..tree.query_key_gradient import tile_dk, tile_dq
 from ..tree.read import read_dv, read_output
+from ..tree.score_gradient import score_gradient
 
 
 def keepable(call: Call) -> list[Group]:
     return [{"sums": empty_sums(call)}, {"buckets": call.buckets(ends=call.problem.initial)}]
 
 
-def _carried(
-    call: Call, x: Inputs, sums: Buffer | None, *, nodes: Nodes | None = None, final: Buffer | None = None
-) -> Buckets:
-    """The buckets at each segment's start. Fills `nodes` and `final` on the way."""
+def _carry(call: Call, x: Inputs, sums: Buffer | None, totals: Buffer, final: Buffer | None) -> Buckets:
     if not call.problem.causal:  # The final state is then every tile's one link.
         final = call.state()
-    totals = build_nodes(call, k=x.k, v=x.v, sums=sums, nodes=nodes)
     if final is not None:
         final_writes(call, k=x.k, v=x.v, sums=sums, final=final)
     return carry(call, initial=x.initial, totals=totals, sums=sums, final=final, out=call.kept.get("buckets"))
 
 
+def _buckets(call: Call, x: Inputs, sums: Buffer | None, final: Buffer | None = None) -> Buckets:
+    """The buckets at each segment's start. Fills `final` on the way."""
+    return _carry(call, x, sums, segment_totals(call, k=x.k, v=x.v, sums=sums), final)
+
+
+def _links(
+    call: Call, x: Inputs, sums: Buffer | None, *, buckets: Buckets | None = None, final: Buffer | None = None
+) -> tuple[Buckets, Nodes | None]:
+    """The buckets, unless they are given, and the nodes."""
+    if call.problem.levels and buckets is None:
+        totals = call.totals()
+        nodes = build_nodes(call, k=x.k, v=x.v, sums=sums, totals=totals)
+        return _carry(call, x, sums, totals, final), nodes
+    buckets = buckets or _buckets(call, x, sums, final)
+    if not call.problem.causal:
+        return buckets, None
+    return buckets, build_nodes(call, k=x.k, v=x.v, sums=sums, buckets=buckets)
+
+
 def final_state(call: Call, x: Inputs, final: Buffer) -> None:
-    _carried(call, x, gate_sums(call, x.g), final=final)
+    _buckets(call, x, gate_sums(call, x.g), final)
 
 
 def scan_forward(call: Call, x: Inputs, out: Outputs) -> None:
     sums = gate_sums(call, x.g, out=call.kept.get("sums"))
-    buckets = _carried(call, x, sums, final=out.final)
+    buckets = _buckets(call, x, sums, out.final)
     scan_output(call, x, sums=sums, buckets=buckets, out=out)
 
 
 def tree_forward(call: Call, x: Inputs, out: Outputs) -> None:
-    sums, nodes = gate_sums(call, x.g, out=call.kept.get("sums")), call.nodes()
-    buckets = _carried(call, x, sums, nodes=nodes, final=out.final)
+    sums = gate_sums(call, x.g, out=call.kept.get("sums"))
+    buckets, nodes = _links(call, x, sums, final=out.final)
     read_output(call, x, sums=sums, buckets=buckets, nodes=nodes, out=out)
 
 
@@ -76,9 +94,9 @@ def _before_division(
 
 def scan_backward(call: Call, x: Inputs, upstream: Upstream, out: Gradients) -> None:
     sums = call.kept.get("sums") or gate_sums(call, x.g)
-    buckets = call.kept.get("buckets") or _carried(call, x, sums)
+    buckets = call.kept.get("buckets") or _buckets(call, x, sums)
     do = _before_division(call, x, upstream, sums, buckets, nodes=None)
-    dbuckets = link_gradients(call, x, do=do, sums=sums, dnodes=None, dinitial=out.initial)
+    dbuckets = link_gradients(call, x, do=do, sums=sums, dinitial=out.initial)
     carry_gradient(call, dfinal=upstream.dfinal, sums=sums, dbuckets=dbuckets, dinitial=out.initial)
     dg_parts = empty_dg_parts(call)
     states = scan_dq(call, x, do=do, sums=sums, buckets=buckets, dq=out.q, dg_parts=dg_parts)
@@ -89,17 +107,23 @@ def scan_backward(call: Call, x: Inputs, upstream: Upstream, out: Gradients) -> 
 
 def tree_backward(call: Call, x: Inputs, upstream: Upstream, out: Gradients) -> None:
     sums = call.kept.get("sums") or gate_sums(call, x.g)
-    nodes, dnodes = call.nodes(), call.nodes()
-    buckets = call.kept.get("buckets")
-    if buckets is None:
-        buckets = _carried(call, x, sums, nodes=nodes)
-    elif nodes is not None:
-        build_nodes(call, k=x.k, v=x.v, sums=sums, nodes=nodes)
+    buckets, nodes = _links(call, x, sums, buckets=call.kept.get("buckets"))
     do = _before_division(call, x, upstream, sums, buckets, nodes)
-    dbuckets = link_gradients(call, x, do=do, sums=sums, dnodes=dnodes, dinitial=out.initial)
+    dbuckets = link_gradients(call, x, do=do, sums=sums, dinitial=out.initial)
     dg_across_segment = carry_gradient(
-        call, dfinal=upstream.dfinal, sums=sums, buckets=buckets, dbuckets=dbuckets, dinitial=out.initial
+        call,
+        dfinal=upstream.dfinal,
+        sums=sums,
+        buckets=buckets if call.problem.levels else None,
+        dbuckets=dbuckets,
+        dinitial=out.initial,
     )
+    dnodes = dg_past_readers = dscores = None
+    if nodes is not None:
+        dnodes, dg_past_readers = chunk_gradients(
+            call, x, do=do, sums=sums, buckets=buckets, nodes=nodes, dbuckets=dbuckets
+        )
+        dscores = score_gradient(call, x, do=do, sums=sums)
     dg_parts = empty_dg_parts(call)
     tile_dq(
         call,
@@ -108,14 +132,20 @@ def tree_backward(call: Call, x: Inputs, upstream: Upstream, out: Gradients) -> 
         sums=sums,
         buckets=buckets,
         nodes=nodes,
+        dscores=dscores,
         dq=out.q,
         dlevel_scales=out.level_scales,
         dg_parts=dg_parts,
     )
-    dv = out.v if joins_dv(call) else None
-    tile_dk(call, x, do=do, sums=sums, dbuckets=dbuckets, dnodes=dnodes, dk=out.k, dv=dv, dg_parts=dg_parts)
-    if dv is None and call.plan.route is Route.DECAY_MIXED:
-        scan_dv(call, x, do=do, sums=sums, dbuckets=dbuckets, dv=out.v)
-    elif dv is None:
-        read_dv(call, x, do=do, sums=sums, dbuckets=dbuckets, dnodes=dnodes, dv=out.v)
-    gate_gradient(call, g=x.g, dg_parts=dg_parts, dg_across_segment=dg_across_segment, dg=out.g)
+    tile_dk(
+        call, x, sums=sums, dbuckets=dbuckets, dnodes=dnodes, dscores=dscores, dk=out.k, dg_parts=dg_parts
+    )
+    read_dv(call, x, do=do, sums=sums, dbuckets=dbuckets, dnodes=dnodes, dv=out.v)
+    gate_gradient(
+        call,
+        g=x.g,
+        dg_parts=dg_parts,
+        dg_past_readers=dg_past_readers,
+        dg_across_segment=dg_across_segment,
+        dg=out.g,
+    )

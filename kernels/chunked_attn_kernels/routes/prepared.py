@@ -127,7 +127,7 @@ def tree_backward(call: Call, x: Inputs, upstream: Upstream, out: Gradients) -> 
     buckets, transitions = carried_again(call, x, tiles)
 
     moved, prefixes = sweep_prefixes(call, tiles=tiles)
-    dbuckets = link_gradients(call, x._replace(q=moved), do=do, sums=None, dnodes=None, dinitial=out.initial)
+    dbuckets = link_gradients(call, x._replace(q=moved), do=do, sums=None, dinitial=out.initial)
     carry_gradient(
         call, dfinal=upstream.dfinal, transitions=transitions, dbuckets=dbuckets, dinitial=out.initial
     )

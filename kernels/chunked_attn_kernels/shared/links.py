@@ -1,8 +1,8 @@
-"""A tile's links: the matrices that it reads, or in REVERSE those whose gradients flow back into it.
+"""A tile's links: the matrices that it reads, or those that it is written into.
 
-A set of links is a bit mask. Bit j < DEPTH is the node of TILE << j tokens before the tile in its segment
-(in REVERSE, the node of that size that the tile is part of). Bit DEPTH + l is bucket l outside the segment.
-Kernels count the bits and loop with `for`, which Triton pipelines.
+A set of links is a bit mask. Bit j < DEPTH is the node of TILE << j tokens before the tile in its segment.
+Bit DEPTH + l is bucket l outside the segment. Kernels count the bits and loop with `for`,
+which Triton pipelines.
 """
 
 import triton
@@ -20,7 +20,6 @@ from .positions import (
     level_between,
 )
 from .tiles import matrix_at, store_block
-from .weights import decay_from_start, decay_to_end
 
 
 @triton.jit
@@ -119,24 +118,17 @@ def node_at(
 
 
 @triton.jit
-def _nodes_between(tile_bits: tl.tensor, start: tl.tensor, limit: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """Those of `tile_bits` that name a node with its boundary between the tile and the position `limit`."""
-    return tile_bits & (spec.TILES - spec.CHUNK // TILE) & bits_below(bit_length((start ^ limit) >> LOG_TILE))
-
-
-@triton.jit
 def nodes_read(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    return _nodes_between(start >> LOG_TILE, start, seq.first, spec)
+    """The links inside its segment that the tile at `start` reads."""
+    in_sequence = bits_below(bit_length((start ^ seq.first) >> LOG_TILE))
+    return (start >> LOG_TILE) & (spec.TILES - spec.CHUNK // TILE) & in_sequence
 
 
 @triton.jit
 def links_read(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """The links that the tile at `start` reads."""
-    if not spec.causal:
-        return tl.full((), 1 << spec.DEPTH, tl.int64)
-    else:
-        lo, _ = block_range(seq, start, spec.SEGMENT)
-        return nodes_read(seq, start, spec) | (inherited(seq, lo, spec) << spec.DEPTH)
+    """All the links that it reads."""
+    lo, _ = block_range(seq, start, spec.SEGMENT)
+    return nodes_read(seq, start, spec) | (inherited(seq, lo, spec) << spec.DEPTH)
 
 
 @triton.jit
@@ -151,28 +143,6 @@ def link_levels(seq: Sequence, start: tl.tensor, link: tl.tensor, spec: tl.const
 
 
 @triton.jit
-def read_link(
-    buckets: Buckets,
-    nodes: tl.tensor,
-    sums: tl.tensor,
-    seq: Sequence,
-    h: tl.tensor,
-    start: tl.tensor,
-    link: tl.tensor,
-    U: tl.tensor,
-    spec: tl.constexpr,
-) -> tl.tuple:
-    """A link's matrix, and [TILE] decays from it to each token."""
-    if not spec.causal:
-        return matrix_at(buckets.ends, seq.index, h, spec, spec.VP), tl.full((TILE,), 1.0, tl.float32)
-    else:
-        boundary, _ = block_range(seq, start, link_span(link, spec))
-        bucket = bucket_at(buckets, seq, h, boundary, link - spec.DEPTH, U, spec)
-        matrix = tl.where(link < spec.DEPTH, node_at(nodes, seq, h, boundary, spec), bucket)
-        return matrix, decay_from_start(sums, seq, h, start, boundary, spec)
-
-
-@triton.jit
 def buckets_written(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """The links after its segment that the tile at `start` is written into."""
     _, hi = block_range(seq, start, spec.SEGMENT)
@@ -182,49 +152,6 @@ def buckets_written(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.t
         final = bits_below(level_between(seq.end - 1, oldest, spec) + 1)
         final = (final & ~bits_below(level_between(seq.end - 1, newest - 1, spec))) << spec.DEPTH
     return tl.where(hi < seq.end, bits_below(level_at(hi, spec) + spec.DEPTH) + 1, final)
-
-
-@triton.jit
-def links_written(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """The links that the tile at `start` is written into."""
-    if not spec.causal:
-        return tl.full((), 1 << spec.DEPTH, tl.int64)
-    else:
-        return _nodes_between(~(start >> LOG_TILE), start, seq.end - 1, spec) | buckets_written(
-            seq, start, spec
-        )
-
-
-@triton.jit
-def written_link(
-    buckets: Buckets,
-    nodes: tl.tensor,
-    sums: tl.tensor,
-    seq: Sequence,
-    h: tl.tensor,
-    start: tl.tensor,
-    link: tl.tensor,
-    U: tl.tensor,
-    spec: tl.constexpr,
-) -> tl.tuple:
-    """A link's gradient, and [TILE] weights of the tokens in it. The arguments are gradients."""
-    weights = tl.full((TILE,), 1.0, tl.float32)
-    if not spec.causal:
-        return matrix_at(buckets.ends, seq.index, h, spec, spec.VP), weights
-    else:
-        _, boundary = block_range(seq, start, link_span(link, spec))
-        node = node_at(nodes, seq, h, boundary, spec)
-        weights = decay_to_end(sums, seq, h, start, boundary, spec)
-        if spec.final and spec.levels:
-            level = level_between(seq.end - 1, start + tl.arange(0, TILE), spec)
-            weights = tl.where((boundary < seq.end) | (level == link - spec.DEPTH), weights, 0.0)
-        bucket = bucket_at(buckets, seq, h, boundary, link - spec.DEPTH, U, spec)
-        return tl.where(link < spec.DEPTH, node, bucket), weights
-
-
-@triton.jit
-def links_of(seq: Sequence, start: tl.tensor, spec: tl.constexpr, REVERSE: tl.constexpr) -> tl.tensor:
-    return links_written(seq, start, spec) if REVERSE else links_read(seq, start, spec)
 
 
 @triton.jit

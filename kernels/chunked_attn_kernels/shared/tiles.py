@@ -257,16 +257,19 @@ def load_matrix(
     COLUMNS: tl.constexpr,
     spec: tl.constexpr,
     WIDTH: tl.constexpr,
+    wanted: tl.tensor = True,
 ) -> tl.tensor:
-    """[ROWS, COLUMNS] of a K x WIDTH matrix."""
+    """[ROWS, COLUMNS] of a K x WIDTH matrix, or zeros if it is not wanted."""
     offsets, mask = block_offsets(row, column, ROWS, COLUMNS, spec.K, WIDTH)
-    return tl.load(matrix + offsets, mask=mask, other=0.0)
+    return tl.load(matrix + offsets, mask=only_if(mask, wanted), other=0.0)
 
 
 @triton.jit
-def load_block(matrix: tl.tensor, k_block: tl.tensor, v_block: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """[BK, BV] of a K x VP matrix."""
-    return load_matrix(matrix, k_block * spec.BK, v_block * spec.BV, spec.BK, spec.BV, spec, spec.VP)
+def load_block(
+    matrix: tl.tensor, k_block: tl.tensor, v_block: tl.tensor, spec: tl.constexpr, wanted: tl.tensor = True
+) -> tl.tensor:
+    """[BK, BV] of a K x VP matrix, or zeros if it is not wanted."""
+    return load_matrix(matrix, k_block * spec.BK, v_block * spec.BV, spec.BK, spec.BV, spec, spec.VP, wanted)
 
 
 @triton.jit
@@ -281,19 +284,6 @@ def store_block(
 ) -> None:
     offsets, mask = block_offsets(row, column, block.shape[0], block.shape[1], spec.K, WIDTH)
     tl.store(matrix + offsets, block.to(matrix.dtype.element_ty), mask=only_if(mask, wanted))
-
-
-@triton.jit
-def through_link(
-    acc: tl.tensor, own: tl.tensor, tile: tl.tensor, block: tl.tensor, weights: tl.tensor, spec: tl.constexpr
-) -> tl.tuple:
-    """Adds (weights * tile) blockᵀ to a gradient of `own`. Also returns each row's own · block · tile.
-
-    A second product gives those in half the registers that multiplying the gradient by `own` would take.
-    The compiler drops it where they are not used.
-    """
-    pairs = tl.sum(dot(own, block, None, spec) * tile, 1)
-    return dot(tile * weights[:, None], tl.trans(block), acc, spec), pairs
 
 
 @triton.jit

@@ -5,8 +5,9 @@ import triton.language as tl
 from ..call import Call, Packing, Rows, kernel, rows
 from ..launch import Buffer
 from ..shared.positions import TILE, bucket_range, sequence, split
-from ..shared.tiles import dot, group_of, load_keys, load_values, matrix_at, store_block
+from ..shared.tiles import matrix_at, store_block
 from ..shared.weights import decay_to_end
+from .outer_sums import add_writes
 
 
 @kernel
@@ -28,16 +29,15 @@ def final_writes_kernel(
     seq = sequence(n, packing, T, spec)
     lo, hi = bucket_range(seq, level, spec)
 
-    acc = tl.zeros((spec.BK, spec.BV), tl.float32)
+    acc = tl.zeros((spec.BV, spec.BK), tl.float32)
     for start in range(lo & -TILE, hi, TILE):
         positions = start + tl.arange(0, TILE)
         weights = tl.where(
             (positions >= lo) & (positions < hi), decay_to_end(sums, seq, h, start, seq.end, spec), 0.0
         )
-        values = load_values(v, seq, h, start, v_block * spec.BV, spec.BV, spec) * weights[:, None]
-        acc = dot(tl.trans(load_keys(k, seq, group_of(h, spec), start, k_block, spec)), values, acc, spec)
+        acc = add_writes(acc, k, v, weights, seq, h, start, k_block, v_block, spec)
     target = matrix_at(final, seq.index * spec.L + level, h, spec, spec.VS)
-    store_block(target, k_block * spec.BK, v_block * spec.BV, acc, True, spec, spec.VS)
+    store_block(target, k_block * spec.BK, v_block * spec.BV, tl.trans(acc), True, spec, spec.VS)
 
 
 def final_writes(call: Call, *, k: Buffer, v: Buffer, sums: Buffer | None, final: Buffer) -> None:

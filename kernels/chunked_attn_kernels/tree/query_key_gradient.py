@@ -1,52 +1,34 @@
-"""dq of a tile, with the gradient of the level scales; in REVERSE, dk. Both leave their parts of dg.
+"""dq of a tile, and in REVERSE dk: from its links head by head, and from its chunk's scores once.
 
-A program covers BK columns and sums over a block of heads.
-
-Where `joins_dv` says so, dk's program gives dv too: it has each link's gradient and the decays at hand.
+A program covers BK columns and sums over a block of heads. It leaves the readers' or the writers' part of dg,
+and dq's program finishes the gradient of the level scales.
 """
 
 import triton.language as tl
 
 from ..buffers import Buckets, Inputs, Nodes
 from ..call import Call, Packing, Rows, kernel, rows
-from ..gate.gradient import CLASSES, inner_pairs, store_dg_parts
+from ..gate.gradient import CLASSES, store_dg_parts
 from ..launch import Buffer
-from ..shared.links import count_links, link_levels, links_of, pop_link, read_link, sibling, written_link
-from ..shared.positions import LOG_TILE, TILE, locate, split
-from ..shared.tiles import (
-    dot,
-    group_of,
-    load_block,
-    load_do,
-    load_keys,
-    load_values,
-    store_tile,
-    through_link,
-    value_products,
-)
-from ..shared.weights import (
-    across_tiles,
-    add_to_column,
-    as_reader,
-    decayed,
-    level_scale,
-    scaled,
-    sum_by_level,
-)
+from ..shared.links import link_levels, pop_link, sibling
+from ..shared.positions import LOG_TILE, TILE, locate, only_if, split
+from ..shared.tiles import dot, group_of, load_block, load_do, load_keys, load_values, store_tile, tile_at
+from ..shared.weights import add_to_column, level_scale
+from .links import find_link, links_of
+from .score_gradient import LEVELS, ScoreGradients, square_at, tokens_at
 
 
 @kernel
 def query_key_gradient_kernel(
     x: Rows,
     y: Rows,
-    v: Rows,
-    do: Rows,
+    values: Rows,
     level_scales: Rows,
     sums: tl.tensor,
     buckets: Buckets,
     nodes: tl.tensor,
+    dscores: ScoreGradients,
     dx: Rows,
-    dv_out: Rows,
     dlevel_scales: Rows,
     dg_parts: tl.tensor,
     scale: float,
@@ -55,135 +37,90 @@ def query_key_gradient_kernel(
     N: tl.tensor,
     U: tl.tensor,
     spec: tl.constexpr,
-    HEADS: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> None:
+    """x, y and `values` are q, k and do. In REVERSE they are k, q and v, and the links are gradients."""
+    PAIRS: tl.constexpr = spec.gated or (spec.levels and not REVERSE)
     rest, k_block = split(tl.program_id(0), spec.NK)
-    block_index, head_block = split(rest, spec.H // HEADS)
+    block_index, head_block = split(rest, spec.H // spec.HB)
     seq, start, spare = locate(block_index, TILE, packing, T, N, spec)
     if spare:
         return
-    group = group_of(head_block * HEADS, spec)
-    acc = tl.zeros((TILE, spec.BK), tl.float32)
+    group = group_of(head_block * spec.HB, spec)
+    other, linked = sibling(seq, start, REVERSE)
 
-    for member in tl.range(HEADS, disable_licm=True):  # Hoisted masks and addresses would spill.
-        h = head_block * HEADS + member
-        own = load_keys(x, seq, group, start, k_block, spec)  # [TILE, BK]
+    acc = tl.zeros((TILE, spec.BK), tl.float32)
+    if spec.causal:
+        square = tl.load(square_at(dscores, seq, head_block, start, 0, spec))
+        keys = load_keys(y, seq, group, start, k_block, spec)
+        acc = dot(tl.trans(square) if REVERSE else square, keys, acc, spec)
+        if spec.CHUNK > TILE and linked:
+            square = tl.load(square_at(dscores, seq, head_block, start | TILE, 1, spec))
+            keys = load_keys(y, seq, group, other, k_block, spec)
+            acc = dot(tl.trans(square) if REVERSE else square, keys, acc, spec)
+
+    if PAIRS:
+        own = load_keys(x, seq, group, start, k_block, spec)
+    all_links, count = links_of(seq, start, spec, REVERSE)
+    for member in tl.range(spec.HB, disable_licm=True):  # Hoisted masks and addresses would spill.
+        h = head_block * spec.HB + member
         by_level = tl.zeros((TILE, spec.LP), tl.float32)
         by_class = tl.zeros((TILE, CLASSES), tl.float32)
-        inner = tl.zeros((TILE,), tl.float32)
-        dv = tl.zeros((TILE, spec.BV), tl.float32)
-
-        if spec.causal:
-            others = load_keys(y, seq, group, start, k_block, spec)
-            dscores = value_products(v, do, seq, h, start, start, spec, REVERSE) * scale
-            dscores = decayed(dscores, sums, seq, h, start, spec, REVERSE)
-            if (spec.gated or spec.levels) and not REVERSE:
-                scores = dot(own, tl.trans(others), None, spec)
-                if spec.levels:
-                    by_level = sum_by_level(dscores * scores, by_level, spec)
-            dscores = scaled(dscores, level_scales, seq, h, start, spec, REVERSE)
-            if spec.gated and not REVERSE:
-                inner = inner_pairs(dscores * scores)
-            acc = dot(dscores, others, acc, spec)
-            if dv_out is not None:
-                scores = dot(own, tl.trans(others), None, spec) * scale
-                scores = decayed(scores, sums, seq, h, start, spec, REVERSE)
-                scores = scaled(scores, level_scales, seq, h, start, spec, REVERSE)
-                dv = dot(scores, load_do(do, seq, h, start, 0, spec.BV, spec), dv, spec)
-
-            if spec.CHUNK > TILE:
-                other, linked = sibling(seq, start, REVERSE)
-                if linked:
-                    dscores = value_products(v, do, seq, h, start, other, spec, REVERSE)
-                    dscores = across_tiles(dscores * scale, sums, seq, h, start, spec, REVERSE)
-                    others = load_keys(y, seq, group, other, k_block, spec)
-                    factors = level_scale(level_scales, seq, h, start | TILE, LOG_TILE + 1, spec)
-                    scores = dot(own, tl.trans(others), None, spec)
-                    pairs = dscores * scores
-                    if spec.levels and not REVERSE:
-                        by_level = add_to_column(by_level, min(LOG_TILE + 1, spec.L - 1), tl.sum(pairs, 1))
-                    by_class = add_to_column(by_class, 0, tl.sum(pairs * as_reader(factors, REVERSE), 1))
-                    acc = dot(dscores * as_reader(factors, REVERSE), others, acc, spec)
-                    if dv_out is not None:
-                        scores = across_tiles(scores * scale, sums, seq, h, start, spec, REVERSE)
-                        scores *= as_reader(factors, REVERSE)
-                        dv = dot(scores, load_do(do, seq, h, other, 0, spec.BV, spec), dv, spec)
-
-        links = links_of(seq, start, spec, REVERSE)
-        for _ in range(count_links(links)):
-            link, links = pop_link(links)
-            if REVERSE:
-                matrix, weights = written_link(buckets, nodes, sums, seq, h, start, link, U, spec)
-                factors = weights
-            else:
-                matrix, weights = read_link(buckets, nodes, sums, seq, h, start, link, U, spec)
-                levels = link_levels(seq, start, link, spec)
-                weights *= scale
-                factors = weights * level_scale(level_scales, seq, h, start, levels, spec)
-            by_token = tl.zeros((TILE,), tl.float32)
-            for v_block in range(spec.NS):
-                if REVERSE:
-                    tile = load_values(v, seq, h, start, v_block * spec.BV, spec.BV, spec)
-                else:
-                    tile = load_do(do, seq, h, start, v_block * spec.BV, spec.BV, spec)
-                block = load_block(matrix, k_block, v_block, spec)
-                if dv_out is not None:  # The compiler shares this product with `through_link`.
-                    dv += dot(own, block, None, spec) * factors[:, None]
-                acc, part = through_link(acc, own, tile, block, factors, spec)
-                by_token += part
-            if not REVERSE:
-                by_level = add_to_column(by_level, levels[:, None], by_token * weights)
-            by_class = add_to_column(by_class, tl.minimum(link, spec.DEPTH), by_token * factors)
-
-        if dv_out is not None:
-            store_tile(dv_out, seq, h, start, 0, dv, spec.V)
+        # The chunk's own pairs go with the first block of K.
+        by_token = tl.zeros((TILE,), tl.float32)
+        if PAIRS and spec.CHUNK > TILE:
+            pointers = tokens_at(dscores.with_sibling, seq, h, start, spec)
+            by_token = tl.load(pointers, mask=linked & (k_block == 0), other=0.0)
         if dlevel_scales is not None:
-            store_tile(dlevel_scales, seq, h * spec.NK + k_block, start, 0, by_level, spec.L)
-        if dg_parts is not None:
-            inner += tl.sum(by_class, 1)
-            store_dg_parts(
-                dg_parts, seq, h, start, k_block, inner, tl.sum(by_class, 0), 0.0 if REVERSE else None, spec
+            by_level = add_to_column(by_level, min(LOG_TILE + 1, spec.L - 1), by_token)
+            by_token *= level_scale(level_scales, seq, h, start, LOG_TILE + 1, spec)
+            levels = tl.arange(0, spec.LP)[None, :]
+            pointers = (
+                tile_at(dscores.by_level, seq, h, start, TILE * LEVELS, spec) + tl.arange(0, TILE) * LEVELS
             )
+            in_tile = tl.load(
+                pointers[:, None] + levels, mask=only_if(levels < LEVELS, k_block == 0), other=0.0
+            )
+        if spec.gated and not REVERSE:
+            by_token += tl.load(tokens_at(dscores.inner, seq, h, start, spec), mask=k_block == 0, other=0.0)
+
+        for v_block in range(spec.NS):
+            if REVERSE:
+                tile = load_values(values, seq, h, start, v_block * spec.BV, spec.BV, spec)
+            else:
+                tile = load_do(values, seq, h, start, v_block * spec.BV, spec.BV, spec)
+            links = all_links
+            for _ in range(count):
+                link, links = pop_link(links)
+                matrix, exists, decays = find_link(
+                    buckets, nodes, sums, seq, h, start, link, U, spec, REVERSE
+                )
+                block = load_block(matrix, k_block, v_block, spec, exists)
+                weights = decays
+                if not REVERSE:
+                    decays *= scale
+                    seen_at = link_levels(seq, start, link, spec)
+                    weights = decays * level_scale(level_scales, seq, h, start, seen_at, spec)
+                part = dot(tile, tl.trans(block), None, spec)
+                acc += part * weights[:, None]
+                if PAIRS:
+                    pairs = tl.sum(part * own, 1)
+                    if dlevel_scales is not None:
+                        by_level = add_to_column(by_level, seen_at[:, None], pairs * decays)
+                    pair_class = spec.CHUNK // TILE - 1 if REVERSE else tl.minimum(link, spec.DEPTH)
+                    by_class = add_to_column(by_class, pair_class, pairs * weights)
+
+        if dlevel_scales is not None:
+            store_tile(dlevel_scales, seq, h * spec.NK + k_block, start, 0, by_level + in_tile, spec.L)
+        if spec.gated:
+            by_token += tl.sum(by_class, 1)
+            across_tile = 0.0 if REVERSE else None
+            store_dg_parts(dg_parts, seq, h, start, k_block, by_token, tl.sum(by_class, 0), across_tile, spec)
     store_tile(dx, seq, head_block, start, k_block * spec.BK, acc, spec.K)
 
 
-def _launch(
-    call: Call,
-    inputs: Inputs,
-    *,
-    x: Buffer,
-    do: Buffer,
-    dx: Buffer,
-    reverse: bool,
-    y: Buffer | None = None,
-    sums: Buffer | None = None,
-    buckets: Buckets | None = None,
-    nodes: Nodes | None = None,
-    dv: Buffer | None = None,
-    dlevel_scales: Buffer | None = None,
-    dg_parts: Buffer | None = None,
-) -> None:
-    head_blocks = dx.shape[2]
-    call.launch(
-        query_key_gradient_kernel,
-        call.tiles * head_blocks * call.tiling.NK,
-        x=rows(x),
-        y=rows(y),
-        v=rows(inputs.v),
-        do=rows(do),
-        level_scales=rows(inputs.level_scales),
-        sums=sums,
-        buckets=buckets,
-        nodes=nodes,
-        dx=rows(dx),
-        dv_out=rows(dv),
-        dlevel_scales=rows(dlevel_scales),
-        dg_parts=dg_parts,
-        scale=call.scale,
-        HEADS=call.problem.H // head_blocks,
-        REVERSE=reverse,
-    )
+def _programs(call: Call) -> int:
+    return call.tiles * (call.problem.H // call.tiling.HB) * call.tiling.NK
 
 
 def tile_dq(
@@ -194,56 +131,55 @@ def tile_dq(
     sums: Buffer | None,
     buckets: Buckets,
     nodes: Nodes | None,
+    dscores: ScoreGradients | None,
     dq: Buffer,
     dlevel_scales: Buffer | None,
     dg_parts: Buffer | None,
 ) -> None:
-    _launch(
-        call,
-        x,
-        x=x.q,
-        y=x.k,
-        do=do,
+    call.launch(
+        query_key_gradient_kernel,
+        _programs(call),
+        x=rows(x.q),
+        y=rows(x.k),
+        values=rows(do),
+        level_scales=rows(x.level_scales),
         sums=sums,
         buckets=buckets,
         nodes=nodes,
-        dx=dq,
-        dlevel_scales=dlevel_scales,
+        dscores=dscores,
+        dx=rows(dq),
+        dlevel_scales=rows(dlevel_scales),
         dg_parts=dg_parts,
-        reverse=False,
+        scale=call.scale,
+        REVERSE=False,
     )
-
-
-def joins_dv(call: Call) -> bool:
-    """Not for fp16's converted copies, nor before Hopper, where operands take registers: both spill badly."""
-    one_block = call.tiling.NK == call.tiling.NS == 1
-    has_room = not call.problem.fp16 and call.plan.shared_memory >= 200 * 1024
-    return call.schedule.settings.join_dv and one_block and has_room
 
 
 def tile_dk(
     call: Call,
     x: Inputs,
     *,
-    do: Buffer,
     sums: Buffer | None,
     dbuckets: Buckets,
     dnodes: Nodes | None,
+    dscores: ScoreGradients | None,
     dk: Buffer,
-    dv: Buffer | None,
     dg_parts: Buffer | None,
 ) -> None:
-    _launch(
-        call,
-        x,
-        x=x.k,
-        y=x.q,
-        do=do,
+    call.launch(
+        query_key_gradient_kernel,
+        _programs(call),
+        x=rows(x.k),
+        y=rows(x.q),
+        values=rows(x.v),
+        level_scales=None,
         sums=sums,
         buckets=dbuckets,
         nodes=dnodes,
-        dx=dk,
-        dv=dv,
+        dscores=dscores,
+        dx=rows(dk),
+        dlevel_scales=None,
         dg_parts=dg_parts,
-        reverse=True,
+        scale=call.scale,
+        REVERSE=True,
     )

@@ -1,4 +1,4 @@
-"""The output of a tile: the masked product inside its chunk, plus its links.
+"""The output of a tile: its links, plus the masked product inside its chunk.
 
 A program takes a block of heads that share q kᵀ. In REVERSE the same kernel gives dv, with k in the place
 of q, q in that of k, and do in that of v. The links are then gradients.
@@ -10,7 +10,7 @@ import triton.language as tl
 from ..buffers import Buckets, Inputs, Nodes, Outputs
 from ..call import Call, Packing, Rows, kernel, rows
 from ..launch import Buffer
-from ..shared.links import count_links, link_levels, links_of, pop_link, read_link, sibling, written_link
+from ..shared.links import link_levels, pop_link, sibling
 from ..shared.positions import LOG_TILE, TILE, Sequence, locate, only_if, split
 from ..shared.tiles import (
     EPSILON,
@@ -25,6 +25,7 @@ from ..shared.tiles import (
     token_pointers,
 )
 from ..shared.weights import across_tiles, as_reader, decayed, level_scale, scaled
+from .links import find_link, links_of
 
 
 @triton.jit
@@ -80,113 +81,94 @@ def read_kernel(
     N: tl.tensor,
     U: tl.tensor,
     spec: tl.constexpr,
-    HEADS: tl.constexpr,
     REVERSE: tl.constexpr,
 ) -> None:
     rest, v_block = split(tl.program_id(0), spec.NV)
-    block_index, head_block = split(rest, spec.H // HEADS)
+    block_index, head_block = split(rest, spec.H // spec.HB)
     seq, start, spare = locate(block_index, TILE, packing, T, N, spec)
     if spare:
         return
-    group = group_of(head_block * HEADS, spec)
+    group = group_of(head_block * spec.HB, spec)
     column = v_block * spec.BV
+    # A level scale for each column of the scores takes 8 times the registers of one for each row. So with
+    # levels the tile's own scores keep their readers in rows, and give dv transposed.
+    FLIPPED: tl.constexpr = REVERSE and spec.levels
+    BY_COLUMN: tl.constexpr = REVERSE and not spec.levels
+    if spec.NK == 1:
+        own = load_keys(x, seq, group, start, 0, spec)
     if spec.causal:
-        products = key_products(x, group, start, y, group, start, seq, spec) * scale
+        products = key_products(
+            y if FLIPPED else x, group, start, x if FLIPPED else y, group, start, seq, spec
+        )
+        products *= scale
         if spec.CHUNK > TILE:
             other, linked = sibling(seq, start, REVERSE)
-            across = tl.zeros((TILE, TILE), tl.float32)
-            if linked:
-                across = key_products(x, group, start, y, group, other, seq, spec) * scale
+            other = tl.where(linked, other, start)
+            across = key_products(x, group, start, y, group, other, seq, spec) * scale
 
-    for member in tl.range(HEADS, disable_licm=True):  # Hoisted masks and addresses would spill.
-        h = head_block * HEADS + member
+    all_links, count = links_of(seq, start, spec, REVERSE)
+    for member in tl.range(spec.HB, disable_licm=True):  # Hoisted masks and addresses would spill.
+        h = head_block * spec.HB + member
         acc = tl.zeros((TILE, spec.BV), tl.float32)
         row_sums = tl.zeros((TILE,), tl.float32)
         if spec.causal:
-            scores = decayed(products, sums, seq, h, start, spec, REVERSE)
             tile = load_tile(values, seq, h, start, column, spec.BV, spec.V)
-            acc, row_sums = mix(
-                scaled(scores, level_scales, seq, h, start, spec, REVERSE), tile, acc, row_sums, spec
-            )
-            if spec.CHUNK > TILE and linked:
-                scores = across_tiles(across, sums, seq, h, start, spec, REVERSE)
-                scores *= as_reader(
-                    level_scale(level_scales, seq, h, start | TILE, LOG_TILE + 1, spec), REVERSE
-                )
-                tile = load_tile(values, seq, h, other, column, spec.BV, spec.V)
-                acc, row_sums = mix(scores, tile, acc, row_sums, spec)
+            scores = decayed(products, sums, seq, h, start, spec, BY_COLUMN)
+            scores = as_operand(scaled(scores, level_scales, seq, h, start, spec, BY_COLUMN), spec)
 
         for k_block in range(spec.NK):
-            own = load_keys(x, seq, group, start, k_block, spec)
-            links = links_of(seq, start, spec, REVERSE)
-            for _ in range(count_links(links)):
+            keys = own if spec.NK == 1 else load_keys(x, seq, group, start, k_block, spec)
+            links = all_links
+            for _ in range(count):
                 link, links = pop_link(links)
-                if REVERSE:
-                    matrix, weights = written_link(buckets, nodes, sums, seq, h, start, link, U, spec)
-                else:
-                    matrix, weights = read_link(buckets, nodes, sums, seq, h, start, link, U, spec)
+                matrix, exists, weights = find_link(
+                    buckets, nodes, sums, seq, h, start, link, U, spec, REVERSE
+                )
+                if not REVERSE:
                     levels = link_levels(seq, start, link, spec)
                     weights *= scale * level_scale(level_scales, seq, h, start, levels, spec)
-                part = dot(own, load_block(matrix, k_block, v_block, spec), None, spec)
-                acc += part * weights[:, None]
+                acc += (
+                    dot(keys, load_block(matrix, k_block, v_block, spec, exists), None, spec)
+                    * weights[:, None]
+                )
                 if denominator is not None:
-                    row_sums += weights * tl.sum(own * load_key_sum(matrix, k_block, True, spec)[None, :], 1)
+                    row_sums += weights * tl.sum(
+                        keys * load_key_sum(matrix, k_block, exists, spec)[None, :], 1
+                    )
+
+        if spec.causal and spec.CHUNK > TILE and linked:
+            far = across_tiles(across, sums, seq, h, start, spec, REVERSE)
+            far *= as_reader(level_scale(level_scales, seq, h, start | TILE, LOG_TILE + 1, spec), REVERSE)
+            acc, row_sums = mix(
+                far, load_tile(values, seq, h, other, column, spec.BV, spec.V), acc, row_sums, spec
+            )
+        if spec.causal and FLIPPED:
+            acc += tl.trans(dot(tl.trans(tile), scores, None, spec))
+        elif spec.causal:
+            acc, row_sums = mix(scores, tile, acc, row_sums, spec)
 
         if denominator is not None:
             acc = divide(acc, row_sums, denominator, seq, h, start, column)
         store_tile(out, seq, h, start, column, acc, spec.V)
 
 
-def _launch(
-    call: Call,
-    *,
-    x: Buffer,
-    values: Buffer,
-    level_scales: Buffer | None,
-    out: Buffer,
-    reverse: bool,
-    heads: int = 1,
-    y: Buffer | None = None,
-    sums: Buffer | None = None,
-    buckets: Buckets | None = None,
-    nodes: Nodes | None = None,
-    denominator: Buffer | None = None,
-) -> None:
-    call.launch(
-        read_kernel,
-        call.tiles * (call.problem.H // heads) * call.tiling.NV,
-        call.plan.tuning(stages=3, tight_stages=2),
-        x=rows(x),
-        y=rows(y),
-        values=rows(values),
-        level_scales=rows(level_scales),
-        sums=sums,
-        buckets=buckets,
-        nodes=nodes,
-        out=rows(out),
-        denominator=rows(denominator),
-        scale=call.scale,
-        HEADS=heads,
-        REVERSE=reverse,
-    )
-
-
 def read_output(
     call: Call, x: Inputs, *, sums: Buffer | None, buckets: Buckets, nodes: Nodes | None, out: Outputs
 ) -> None:
-    _launch(
-        call,
-        x=x.q,
-        y=x.k,
-        values=x.v,
-        level_scales=x.level_scales,
+    call.launch(
+        read_kernel,
+        call.tiles * (call.problem.H // call.tiling.HB) * call.tiling.NV,
+        x=rows(x.q),
+        y=rows(x.k),
+        values=rows(x.v),
+        level_scales=rows(x.level_scales),
         sums=sums,
         buckets=buckets,
         nodes=nodes,
-        out=out.o,
-        denominator=out.denominator,
-        heads=call.tiling.HB,
-        reverse=False,
+        out=rows(out.o),
+        denominator=rows(out.denominator),
+        scale=call.scale,
+        REVERSE=False,
     )
 
 
@@ -200,16 +182,18 @@ def read_dv(
     dnodes: Nodes | None,
     dv: Buffer,
 ) -> None:
-    """One head to a program: in reverse the level scales leave no registers for sharing k qᵀ."""
-    _launch(
-        call,
-        x=x.k,
-        y=x.q,
-        values=do,
-        level_scales=x.level_scales,
+    call.launch(
+        read_kernel,
+        call.tiles * (call.problem.H // call.tiling.HB) * call.tiling.NV,
+        x=rows(x.k),
+        y=rows(x.q),
+        values=rows(do),
+        level_scales=rows(x.level_scales),
         sums=sums,
         buckets=dbuckets,
         nodes=dnodes,
-        out=dv,
-        reverse=True,
+        out=rows(dv),
+        denominator=None,
+        scale=call.scale,
+        REVERSE=True,
     )

@@ -1,0 +1,103 @@
+"""The links of a tile: the matrices that it reads, or in REVERSE the gradient of what it writes.
+
+With levels a tile reads Fenwick nodes and buckets. Otherwise it reads one matrix, the state before its chunk.
+In REVERSE there is one matrix too, except in a last chunk that is spread over several final buckets. A loop
+over one link compiles to none, so the loop around it is the one that Triton pipelines.
+"""
+
+import triton
+import triton.language as tl
+
+from ..buffers import Buckets
+from ..shared.links import bits_below, bucket_at, count_links, link_span, links_read, node_at
+from ..shared.positions import TILE, Sequence, block_range, level_at, level_between
+from ..shared.tiles import matrix_at
+from ..shared.weights import decay_from_start, decay_to_end
+
+
+@triton.jit
+def state_at(
+    buckets: Buckets,
+    nodes: tl.tensor,
+    seq: Sequence,
+    h: tl.tensor,
+    boundary: tl.tensor,
+    U: tl.tensor,
+    spec: tl.constexpr,
+) -> tl.tuple:
+    """The node at a chunk's start, or at a segment's start its flat state; and whether there is one."""
+    inside = (boundary % spec.SEGMENT != 0) & (boundary > seq.first)
+    bucket = bucket_at(buckets, seq, h, boundary, 0, U, spec)
+    matrix = tl.where(inside, node_at(nodes, seq, h, boundary, spec), bucket)
+    return matrix, (boundary > seq.first) | spec.initial
+
+
+@triton.jit
+def gradient_at(
+    dbuckets: Buckets,
+    dnodes: tl.tensor,
+    seq: Sequence,
+    h: tl.tensor,
+    boundary: tl.tensor,
+    final_level: tl.tensor,
+    U: tl.tensor,
+    spec: tl.constexpr,
+) -> tl.tuple:
+    """The gradient of the node or bucket that is made at a chunk's end, and whether there is one."""
+    goes_on = boundary < seq.end
+    level = tl.where(goes_on, level_at(boundary, spec), final_level)
+    inside = (boundary % spec.SEGMENT != 0) & goes_on
+    bucket = bucket_at(dbuckets, seq, h, boundary, level, U, spec)
+    return tl.where(inside, node_at(dnodes, seq, h, boundary, spec), bucket), goes_on | spec.final
+
+
+@triton.jit
+def links_of(seq: Sequence, start: tl.tensor, spec: tl.constexpr, REVERSE: tl.constexpr) -> tl.tuple:
+    """A mask of the tile's links, and their number. In REVERSE a bit stands for a final bucket's level."""
+    if spec.levels and not REVERSE:
+        links = links_read(seq, start, spec)
+        return links, count_links(links)
+    elif spec.levels and spec.final:
+        oldest, newest = block_range(seq, start, TILE)
+        highest = level_between(seq.end - 1, oldest, spec)
+        lowest = level_between(seq.end - 1, newest - 1, spec)
+        _, end = block_range(seq, start, spec.CHUNK)
+        return bits_below(highest + 1) & ~bits_below(lowest), tl.where(end < seq.end, 1, highest - lowest + 1)
+    else:
+        return tl.full((), 1 if REVERSE else spec.CHUNK // TILE, tl.int64), tl.full((), 1, tl.int32)
+
+
+@triton.jit
+def find_link(
+    buckets: Buckets,
+    nodes: tl.tensor,
+    sums: tl.tensor,
+    seq: Sequence,
+    h: tl.tensor,
+    start: tl.tensor,
+    link: tl.tensor,
+    U: tl.tensor,
+    spec: tl.constexpr,
+    REVERSE: tl.constexpr,
+) -> tl.tuple:
+    """A link's matrix, whether it exists, and the [TILE] decays between it and each token."""
+    exists = tl.full((), True, tl.int1)
+    if not spec.causal:
+        matrix = matrix_at(buckets.ends, seq.index, h, spec, spec.VP)
+        decays = tl.full((TILE,), 1.0, tl.float32)
+    elif REVERSE:
+        _, boundary = block_range(seq, start, spec.CHUNK)
+        matrix, exists = gradient_at(buckets, nodes, seq, h, boundary, link, U, spec)
+        decays = decay_to_end(sums, seq, h, start, boundary, spec)
+        if spec.levels and spec.final:
+            level = level_between(seq.end - 1, start + tl.arange(0, TILE), spec)
+            decays = tl.where((boundary < seq.end) | (level == link), decays, 0.0)
+    else:
+        boundary, _ = block_range(seq, start, link_span(link, spec))
+        if spec.levels:
+            bucket = bucket_at(buckets, seq, h, boundary, link - spec.DEPTH, U, spec)
+            matrix = tl.where(link < spec.DEPTH, node_at(nodes, seq, h, boundary, spec), bucket)
+        else:
+            matrix, exists = state_at(buckets, nodes, seq, h, boundary, U, spec)
+        decays = decay_from_start(sums, seq, h, start, boundary, spec)
+    return matrix, exists, decays

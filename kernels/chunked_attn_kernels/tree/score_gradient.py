@@ -1,0 +1,172 @@
+"""The gradient of q kᵀ inside a chunk, summed over a block of heads, which share that product.
+
+So dq and dk each take one product for the whole block. What the pairs of a chunk add to dg and to the level
+scales' gradient is left as sums for each reader and head.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from .. import plan
+from ..buffers import Inputs
+from ..call import Call, Packing, Rows, kernel, rows
+from ..gate.gradient import inner_pairs
+from ..launch import Buffer, constant
+from ..shared.links import sibling
+from ..shared.positions import LOG_TILE, TILE, Sequence, locate, split, tile_index
+from ..shared.tiles import as_operand, dense_offsets, group_of, key_products, tile_at, value_products
+from ..shared.weights import (
+    add_to_column,
+    decay_from_start,
+    decay_to_end,
+    decayed,
+    level_scale,
+    scaled,
+)
+
+_LEVELS = 8  # The 7 inside a tile, rounded up to a power of two.
+LEVELS = constant(_LEVELS)
+
+
+class ScoreGradients(NamedTuple):
+    """A tile's squares are with itself, then with its sibling. The rest is [tiles, H, TILE, ...] or None."""
+
+    squares: Any  # [tiles, head blocks, tiles in a chunk, TILE readers, TILE writers]
+    inner: Any  # With a gate: `inner_pairs`.
+    with_sibling: Any  # Each token's pairs with the other tile. A reader's come before its level scale.
+    by_level: Any  # With levels, [LEVELS]: each reader's pairs in its own tile, before their level scales.
+
+
+@triton.jit
+def square_at(
+    dscores: ScoreGradients,
+    seq: Sequence,
+    head_block: tl.tensor,
+    start: tl.tensor,
+    WHICH: tl.constexpr,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    index = (tile_index(seq, start) * (spec.H // spec.HB) + head_block) * (spec.CHUNK // TILE) + WHICH
+    return dscores.squares + index * (TILE * TILE) + dense_offsets(TILE, TILE)
+
+
+@triton.jit
+def tokens_at(x: tl.tensor, seq: Sequence, h: tl.tensor, start: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """[TILE] pointers into a [tiles, H, TILE] tensor."""
+    return tile_at(x, seq, h, start, TILE, spec) + tl.arange(0, TILE)
+
+
+@triton.jit
+def _sum_by_level(pairs: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """[TILE, LEVELS]: each reader's sum for each level, of causal [TILE, TILE] pairs.
+
+    Of each 8 writers a thread holds two neighbours. So it shrinks the pairs on its own, before the masks.
+    """
+    readers = tl.arange(0, TILE)[:, None, None]
+    eighths = tl.arange(0, 8)[None, :, None]
+    pairs = tl.reshape(pairs, (TILE, 8, 8))
+    near = tl.sum(tl.where(eighths == readers >> 3, pairs, 0.0), 1, keep_dims=True)  # [TILE, 1, 8]
+    far = tl.sum(tl.reshape(pairs, (TILE, 8, 4, 2)), 3)
+    by_level = tl.zeros((TILE, LEVELS), tl.float32)
+    for level in tl.static_range(LOG_TILE + 1):
+        if level <= 3:
+            apart = (readers & 7) ^ tl.arange(0, 8)[None, None, :]
+            chosen = tl.where(apart == 0 if level == 0 else apart >> (level - 1) == 1, near, 0.0)
+        else:
+            chosen = tl.where(((readers >> 3) ^ eighths) >> (level - 4) == 1, far, 0.0)
+        by_level = add_to_column(by_level, min(level, spec.L - 1), tl.sum(tl.sum(chosen, 1), 1))
+    return by_level
+
+
+@kernel
+def score_gradient_kernel(
+    q: Rows,
+    k: Rows,
+    v: Rows,
+    do: Rows,
+    level_scales: Rows,
+    sums: tl.tensor,
+    out: ScoreGradients,
+    scale: float,
+    packing: Packing,
+    T: tl.tensor,
+    N: tl.tensor,
+    U: tl.tensor,
+    spec: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    block_index, head_block = split(tl.program_id(0), spec.H // spec.HB)
+    seq, start, spare = locate(block_index, TILE, packing, T, N, spec)
+    if spare:
+        return
+    group = group_of(head_block * spec.HB, spec)
+
+    # Given STAGES itself, a loop also prefetches the gate's sums, which feed no product.
+    total = tl.zeros((TILE, TILE), tl.float32)
+    if spec.gated or spec.levels:
+        products = key_products(q, group, start, k, group, start, seq, spec) * scale
+    for member in tl.range(
+        spec.HB, num_stages=STAGES, disable_licm=True
+    ):  # Hoisted masks and addresses would spill.
+        h = head_block * spec.HB + member
+        factors = scaled(tl.full((TILE, TILE), 1.0, tl.float32), level_scales, seq, h, start, spec, False)
+        dscores = value_products(v, do, seq, h, start, start, spec, False)
+        dscores = decayed(dscores, sums, seq, h, start, spec, False)
+        total += dscores * factors
+        if spec.levels:
+            target = tile_at(out.by_level, seq, h, start, TILE * LEVELS, spec) + dense_offsets(TILE, LEVELS)
+            tl.store(target, _sum_by_level(dscores * products, spec))
+        if spec.gated:
+            tl.store(tokens_at(out.inner, seq, h, start, spec), inner_pairs(dscores * products * factors))
+    tl.store(square_at(out, seq, head_block, start, 0, spec), as_operand(total * scale, spec))
+
+    other, linked = sibling(seq, start, False)
+    if spec.CHUNK > TILE and linked:
+        total = tl.zeros((TILE, TILE), tl.float32)
+        if spec.gated or spec.levels:
+            products = key_products(q, group, start, k, group, other, seq, spec) * scale
+        for member in tl.range(spec.HB, num_stages=STAGES, disable_licm=True):
+            h = head_block * spec.HB + member
+            factor = level_scale(level_scales, seq, h, start, LOG_TILE + 1, spec)
+            from_start = decay_from_start(sums, seq, h, start, None, spec)
+            dscores = value_products(v, do, seq, h, start, other, spec, False)
+            dscores *= decay_to_end(sums, seq, h, other, None, spec)[None, :]
+            weights = (from_start * factor)[:, None]
+            total += dscores * weights
+            if spec.gated or spec.levels:
+                pairs = dscores * products
+                tl.store(tokens_at(out.with_sibling, seq, h, start, spec), tl.sum(pairs, 1) * from_start)
+            if spec.gated:
+                tl.store(tokens_at(out.with_sibling, seq, h, other, spec), tl.sum(pairs * weights, 0))
+        tl.store(square_at(out, seq, head_block, start, 1, spec), as_operand(total * scale, spec))
+
+
+def score_gradient(call: Call, x: Inputs, *, do: Buffer, sums: Buffer | None) -> ScoreGradients:
+    problem, TILE = call.problem, plan.TILE
+    head_blocks = problem.H // call.tiling.HB
+    out = ScoreGradients(
+        squares=call.schedule.empty(
+            call.tiles, head_blocks, call.tiling.CHUNK // TILE, TILE, TILE, dtype=call.operand_dtype
+        ),
+        inner=call.per_tile(TILE) if problem.gated else None,
+        with_sibling=call.per_tile(TILE)
+        if call.tiling.CHUNK > TILE and (problem.gated or problem.levels)
+        else None,
+        by_level=call.per_tile(TILE, _LEVELS) if problem.levels else None,
+    )
+    call.launch(
+        score_gradient_kernel,
+        call.tiles * head_blocks,
+        q=rows(x.q),
+        k=rows(x.k),
+        v=rows(x.v),
+        do=rows(do),
+        level_scales=rows(x.level_scales),
+        sums=sums,
+        out=out,
+        scale=call.scale,
+        STAGES=call.plan.usual_tuning().stages,
+    )
+    return out
