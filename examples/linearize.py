@@ -87,7 +87,8 @@ def read_texts(paths: list[Path] | None) -> list[str]:
 
 def sequences(tokenizer: Any, options: argparse.Namespace) -> tuple[Tensor, Tensor]:
     """Those to train on and those held out, [N,tokens], from separate files and as many as possible."""
-    T, wanted, files = options.tokens, options.training + options.held_out, []
+    T, wanted = options.tokens, options.training + options.held_out
+    files: list[list[list[int]]] = []  # each as its pieces of T tokens, shuffled
     for text in read_texts(options.text):
         ids = tokenizer(text, verbose=False).input_ids
         if pieces := [ids[start : start + T] for start in range(0, len(ids) - T + 1, T)]:

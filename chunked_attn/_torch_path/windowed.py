@@ -5,7 +5,6 @@ linear in T, no block holds tokens of two sequences, and no value is read on the
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -51,14 +50,6 @@ class Timeline:
         return _rows.keep((position >= 0) & (position < self.after[owner]), x)
 
 
-class Windowed(NamedTuple):
-    """The output [B,T,H,D], and on request two statistics [B,T,H] of each query's visible scores."""
-
-    o: Tensor
-    logsumexp: Tensor | None = None
-    mean: Tensor | None = None
-
-
 def windowed_softmax(
     q: Tensor,
     k: Tensor,
@@ -69,9 +60,10 @@ def windowed_softmax(
     scale: float,
     kept: Tensor | None = None,
     statistics: bool = False,
-) -> Windowed:
-    """q is [B,T,H,D], k and v are [B,T,G,D], and `kept` is [N,sinks+window,2G,D]: keys, then values.
+) -> list[Tensor]:
+    """The output [B,T,H,D], and with `statistics` the logsumexp and the mean [B,T,H] of the visible scores.
 
+    q is [B,T,H,D], k and v are [B,T,G,D], and `kept` is [N,sinks+window,2G,D]: keys, then values.
     There is at least one token and one sequence. Tokens past the last boundary give zeros.
     """
     (B, T, H, _), G, N, sinks = q.shape, k.shape[2], len(timeline.before), timeline.sinks
@@ -104,7 +96,7 @@ def windowed_softmax(
     owner, position = timeline.places(B, T)
     index = first[owner] * size + position - timeline.before[owner]
     by_token = (x.unflatten(2, (H // G, size)).movedim(3, 1).flatten(2, 3).flatten(0, 1) for x in results)
-    return Windowed(*(_rows.keep(position < timeline.after[owner], _rows.take(x, index)) for x in by_token))
+    return [_rows.keep(position < timeline.after[owner], _rows.take(x, index)) for x in by_token]
 
 
 def _with_statistics(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> list[Tensor]:

@@ -57,10 +57,8 @@ class WindowAndState(Recurrent):
         self.q_weight = parameter(H, D, sum(self._query_parts))
         self.q_bias = parameter(H, sum(self._query_parts))
         # A key gives its features and its strength.
-        self.k_weight, self.k_bias = (
-            parameter(H, D, self.num_features + 1),
-            parameter(H, self.num_features + 1),
-        )
+        self.k_weight = parameter(H, D, self.num_features + 1)
+        self.k_bias = parameter(H, self.num_features + 1)
         self.score_weight = parameter(H, 2)
         self._initialise_own()
 
@@ -91,7 +89,7 @@ class WindowAndState(Recurrent):
         timeline = windows.timeline(batch, self.sinks)
         kept = windows.remember(batch, timeline, tokens) if batch.cached else None
         rotated_k, v, _ = tokens.chunk(3, 2)
-        near = windowed_softmax(
+        near, logsumexp, mean = windowed_softmax(
             rotated_q,
             rotated_k,
             v,
@@ -122,10 +120,10 @@ class WindowAndState(Recurrent):
         )
 
         # The more the window's scores stand out from their mean, the less the teacher looks elsewhere.
-        scores = torch.stack([near.logsumexp - near.mean, near.mean], -1)
+        scores = torch.stack([logsumexp - mean, mean], -1)
         share = share - (scores * self.score_weight).sum(-1, keepdim=True)
         far = wide(far) * share.clamp(max=_MAX_LOG_SHARE).exp()
-        return ((near.o + far[..., :-1]) / (1 + far[..., -1:])).to(x.dtype).flatten(2)
+        return ((near + far[..., :-1]) / (1 + far[..., -1:])).to(x.dtype).flatten(2)
 
     def _read_state(self, batch: Batch, timeline: Timeline, **tokens: Any) -> Tensor:
         """The operator, with levels that count from the first token that enters the state."""
@@ -141,9 +139,8 @@ class WindowAndState(Recurrent):
             # and so an empty row starts `delay` tokens short of its end.
             batch.raise_to("lengths", -delay % 2 ** (self.num_levels - 1))
         scale = float(self.num_features)  # even features then give a weight of 1
-        return attend(batch, **tokens, scale=scale, backend=self.backend, chunk_size=self.chunk_size).reshape(
-            shape
-        )
+        o = attend(batch, **tokens, scale=scale, backend=self.backend, chunk_size=self.chunk_size)
+        return o.reshape(shape)
 
     def _state_shape(self, device: torch.device, dtype: torch.dtype) -> tuple[int, int, int]:
         return self.num_heads, self.num_features, self.head_dim + 1

@@ -107,7 +107,7 @@ class SoftmaxAttention(Layer):
         timeline = windows.timeline(batch, self.sinks)
         q, k = self._rotate(q, k, timeline.places(*q.shape[:2])[1])
         kept = windows.remember(batch, timeline, torch.cat([k, v], 2)) if batch.cached else None
-        return windowed_softmax(q, k, v, timeline, window=window, scale=self.head_dim**-0.5, kept=kept).o
+        return windowed_softmax(q, k, v, timeline, window=window, scale=self.head_dim**-0.5, kept=kept)[0]
 
     def _rotate(self, q: Tensor, k: Tensor, position: Tensor) -> tuple[Tensor, Tensor]:
         if self.rope_theta is None:
