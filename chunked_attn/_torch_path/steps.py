@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from chunked_attn import _rows
-from chunked_attn._torch_path.common import level_of
+from chunked_attn._torch_path.common import level_of, row_dot
 from chunked_attn._torch_path.step import Token, finish, in_use_mask, prepare
 
 Index = Tensor | slice
@@ -38,51 +38,61 @@ def _without_state(x: Token, positions: Tensor, counts: Tensor) -> tuple[Tensor,
 
     Each token takes slices that end with itself, so that not even a NaN reaches an earlier one.
     """
-    width = x.v.shape[2]
-    from_start = None if x.decay is None else x.decay.cumprod(-1).mT
-    queries, erases = (x.q.clone(), x.k) if from_start is None else (x.q * from_start, x.k * from_start)
-    writes = x.k.clone() if x.beta is None else x.k * x.beta  # [N,H,W,K]
-    kept_writes, o = torch.zeros_like(writes), torch.empty_like(x.v)
+    width, heads = x.v.shape[2], x.v.shape[1]
     weights = None
     if x.level_scales is not None:
         levels = level_of(positions[:, None, :, None] ^ positions[:, None, None], x.level_scales.shape[-1])
-        weights = x.level_scales.gather(-1, levels.expand(-1, x.v.shape[1], -1, -1))  # [N,H,W,W]
-    for i in range(width):
-        now, earlier, so_far = slice(i, i + 1), writes[:, :, :i], writes[:, :, : i + 1]
-        if x.decay is not None:
-            earlier.mul_(x.decay[..., now].mT)
-        if x.beta is not None:
-            earlier.addcmul_(earlier @ x.k[:, :, now].mT, writes[:, :, now].neg())
-        scores = x.q[:, :, now] @ so_far.mT  # [N,H,1,i+1]
-        if x.beta is not None:
-            queries[:, :, now] -= scores @ erases[:, :, : i + 1]
-        if weights is not None:
-            scores = scores * weights[:, :, now, : i + 1]
-        o[:, :, now] = scores @ x.v[:, :, : i + 1]
-        last = (counts == i + 1).view(-1, 1, 1, 1)
-        kept_writes[:, :, : i + 1] = torch.where(last, so_far, kept_writes[:, :, : i + 1])
+        weights = x.level_scales.gather(-1, levels.expand(-1, heads, -1, -1))  # [N,H,reader,writer]
+        weights = weights.permute(2, 3, 0, 1).unsqueeze(-1)
 
-    taken = (torch.arange(width, device=counts.device) < counts[:, None])[:, None, :, None]
-    decay = None if x.decay is None else torch.where(taken.mT, x.decay, 1).prod(-1, keepdim=True)
-    return (
-        o,
-        queries,
-        Update(decay, kept_writes.mT, None if x.beta is None else torch.where(taken, erases, 0)),
+    # From here on the tokens come first, [W,N,H,...], so that those slices are dense.
+    q, k, v = (y.movedim(2, 0).contiguous() for y in (x.q, x.k, x.v))
+    decay = None if x.decay is None else x.decay.movedim(3, 0).contiguous()
+    from_start = 1 if decay is None else decay.cumprod(0)
+    queries, erases = q * from_start, k * from_start
+    writes = k.clone() if x.beta is None else k * x.beta.movedim(2, 0)
+    kept_writes, o = torch.zeros_like(writes), torch.empty_like(v)
+    for i in range(width):
+        earlier, so_far = writes[:i], slice(i + 1)
+        if decay is not None:
+            earlier.mul_(decay[i])
+        if x.beta is not None:
+            earlier.addcmul_(row_dot(earlier, k[i]), writes[i], value=-1)
+        scores = row_dot(writes[so_far], q[i])  # [i+1,N,H,1]
+        if x.beta is not None:
+            queries[i] -= (scores * erases[so_far]).sum(0)
+        o[i] = ((scores if weights is None else scores * weights[i, so_far]) * v[so_far]).sum(0)
+        if not _known_true(goes_on := counts != i + 1):
+            kept_writes[so_far] = torch.where(goes_on.view(-1, 1, 1), kept_writes[so_far], writes[so_far])
+
+    taken = (torch.arange(width, device=counts.device)[:, None] < counts)[..., None, None]
+    update = Update(
+        None if decay is None else torch.where(taken, decay, 1).prod(0).unsqueeze(-1),
+        kept_writes.movedim(0, 3),
+        None if x.beta is None else torch.where(taken, erases, 0).movedim(0, 2),
     )
+    return o.movedim(0, 2), queries.movedim(0, 2), update
+
+
+def _readable(flags: Tensor) -> bool:
+    """Whether looking at the values costs no wait."""
+    return flags.is_cpu
 
 
 def _known_true(flags: Tensor) -> bool:
-    """Whether all are true, where finding out costs no wait."""
-    return flags.is_cpu and bool(flags.all())
+    return _readable(flags) and bool(flags.all())
 
 
 def _keep(flags: Tensor, x: Tensor) -> Tensor:
-    return x if _known_true(flags) else _rows.keep(flags, x)
+    """x in the flagged rows, and zeros in the others. A CPU fills rows far faster than it masks elements."""
+    if _known_true(flags):
+        return x
+    return x.index_fill(0, (~flags).nonzero()[:, 0], 0) if _readable(flags) else _rows.keep(flags, x)
 
 
 def _among(wanted: Tensor) -> Index:
     """Rows that include the wanted ones."""
-    return wanted.nonzero()[:, 0] if wanted.is_cpu and not wanted.all() else slice(None)
+    return wanted.nonzero()[:, 0] if _readable(wanted) and not wanted.all() else slice(None)
 
 
 def _store(pool: Tensor, slots: Tensor, flags: Tensor, values: Tensor) -> None:
@@ -146,8 +156,7 @@ def decode_steps(
         if levels > 1 and not _known_true(above := level > target[rows]):
             merged = state.new_zeros(count, *state.shape[2:]) if merged is None else merged
             merged[rows] += bucket
-            gathered = _keep(level == target[rows], merged[rows])
-            bucket = torch.where(above.view(-1, 1, 1, 1), bucket, gathered)
+            bucket = _keep(above, bucket) + _keep(level == target[rows], merged[rows])
         values = torch.where((token_levels[rows] == level)[:, None, :, None], x.v[rows], 0)
         changes = (moves & (used[:, level] | (level <= target)))[rows]
         _store(state[:, level], places, changes, update.apply(rows, bucket, values))

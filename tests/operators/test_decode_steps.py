@@ -27,8 +27,7 @@ def backend(request, monkeypatch):
     if request.param == "triton":
         pytest.importorskip("triton")
     if request.param == "torch-masked":
-        monkeypatch.setattr(steps, "_known_true", lambda flags: False)
-        monkeypatch.setattr(steps, "_among", lambda wanted: slice(None))
+        monkeypatch.setattr(steps, "_readable", lambda flags: False)
     return request.param.partition("-")[0]
 
 
