@@ -156,7 +156,7 @@ def decode_steps(
         if levels > 1 and not _known_true(above := level > target[rows]):
             merged = state.new_zeros(count, *state.shape[2:]) if merged is None else merged
             merged[rows] += bucket
-            bucket = _keep(above, bucket) + _keep(level == target[rows], merged[rows])
+            bucket = _keep(above, bucket) + _keep(target[rows] == level, merged[rows])
         values = torch.where((token_levels[rows] == level)[:, None, :, None], x.v[rows], 0)
         changes = (moves & (used[:, level] | (level <= target)))[rows]
         _store(state[:, level], places, changes, update.apply(rows, bucket, values))

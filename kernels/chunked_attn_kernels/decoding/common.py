@@ -232,4 +232,6 @@ def launch_on_state(
 
 def _tokens(x: Buffer, several: bool) -> Tokens:
     gap, strides = (batch_gap(x), x.strides[1:]) if several else (constant(0), x.strides)
-    return Tokens(x, gap, *strides[:2], strides[2] if len(strides) == 3 else 0)
+    return Tokens(
+        x, gap, stride_t=strides[0], stride_h=strides[1], stride_d=strides[2] if len(strides) == 3 else 0
+    )

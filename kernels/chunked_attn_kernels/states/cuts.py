@@ -152,7 +152,8 @@ def pieces(call: Call, x: Inputs, *, counts: Buffer, buckets: Buckets, out: Buff
         batch = _batch(call, count, room=min(count * longest, all_tokens))
         which = {"counts": counts, "M": M, "first_cut": first_cut}
         call.launch(pack_pieces_kernel, 1, _TUNING, **which, out=batch.packing, pieces=count, room=batch.T)
-        k, v, g, beta = (y and _gather(call, batch, y, which, longest) for y in (x.k, x.v, x.g, x.beta))
+        k, v = (_gather(call, batch, y, which, longest) for y in (x.k, x.v))
+        g, beta = (y and _gather(call, batch, y, which, longest) for y in (x.g, x.beta))
         initial = batch.state()
         programs = math.prod(initial.shape[:3]) * cdiv(math.prod(initial.shape[3:]), int(_BLOCK))
         call.launch(
