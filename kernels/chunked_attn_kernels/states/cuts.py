@@ -144,7 +144,7 @@ class Pieces(NamedTuple):
 def pieces(call: Call, x: Inputs, *, counts: Buffer, buckets: Buckets, out: Buffer) -> Iterator[Pieces]:
     """For `counts` [N,M], whose states are `out` [N * M,L,H,K,VS]."""
     cuts, M, longest = out.shape[0], counts.shape[1], min(call.T, call.tiling.SEGMENT)
-    all_tokens = M * call.B * call.T  # With one cut in each sequence, the pieces do not overlap.
+    all_tokens = M * call.B * call.T  # A column of `counts` has one piece a sequence: at most B * T tokens.
     # A multiple of 4 pieces keeps each batch's states aligned.
     step = max(cuts, 1) if all_tokens <= BATCH_TOKENS else cdiv(BATCH_TOKENS // longest, 4) * 4
     for first_cut in range(0, cuts, step):
