@@ -67,6 +67,8 @@ def test_the_record_and_the_recipe(tmp_path):
     assert config["chunked_attn"] == {"version": 1, "host": "qwen2", "blocks": {"0": entry, "2": entry}}
     assert model.config.model_type == "qwen2"
     assert_same(by_recipe(tmp_path, flat, [0, 2]), model)
+    plain = transformers.Qwen2ForCausalLM(AutoConfig.from_pretrained(tmp_path))
+    assert plain.state_dict().keys() == build("qwen2").state_dict().keys()
 
 
 @torch.no_grad()
