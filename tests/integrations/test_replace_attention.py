@@ -201,8 +201,6 @@ def test_calls_that_cannot_be_honoured_are_refused():
             model(tokens).past_key_values.crop(-1)
     with pytest.raises(ValueError, match="DynamicCache"):
         model.generate(tokens, max_new_tokens=2, cache_implementation="static")
-    with pytest.raises(ValueError, match=r"stateful|cropped"):
-        model.generate(tokens.repeat(1, 2), max_new_tokens=6, prompt_lookup_num_tokens=3)
     with pytest.raises(ValueError, match=r"attention_mask as \[B,T\]"):
         model(tokens, attention_mask=torch.ones(1, 1, 6, 6, dtype=torch.bool).tril())
 

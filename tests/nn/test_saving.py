@@ -39,6 +39,17 @@ def test_stored_files_still_give_their_logits(cache, device):
 
 
 @torch.no_grad()
+def test_a_stored_cache_still_rewinds():
+    """It is the model of format 1 with `max_rewind=3`, fed the cached tokens and two wrong ones."""
+    expected = json.loads((STORED / "expected.json").read_text())
+    ids, mask = (torch.tensor(expected[name]) for name in ("input_ids", "attention_mask"))
+    cache = torch.load(STORED.with_name("format2") / "rewinding.pt", weights_only=True)
+    cache.rewind(2)
+    logits = nn.CausalLM.load(STORED)(ids[:, expected["cached_tokens"] :], mask, cache=cache)
+    assert_close(logits[:, -1], torch.tensor(expected["last_logits"]), 1e-5)
+
+
+@torch.no_grad()
 def test_stored_pickles_of_whole_modules_still_run():
     saved = torch.load(STORED / "modules.pt", weights_only=False)
     model, ids, x, cache = saved["model"], saved["input_ids"], saved["x"], nn.Cache()

@@ -2,7 +2,10 @@
 
 import io
 import random
+import re
+import runpy
 from itertools import accumulate
+from pathlib import Path
 
 import pytest
 import torch
@@ -305,3 +308,10 @@ def test_generate_leaves_a_row_where_it_ended():
     for row, new in enumerate(tokens[:, 6:].tolist()):
         fed = tokens[row, : 6 + (new.index(end) if end in new else len(new) - 1)]
         assert_same(logits[row], model(torch.cat([fed, IDS[row, :2]])[None])[0, -2:])
+
+
+def test_the_example_serves_what_plain_decoding_gives(capsys):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "serving.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert printed.count("as in plain decoding") == 3
+    assert set("".join(re.findall(r"accepted \[(.*)\]", printed))) >= set("0123")

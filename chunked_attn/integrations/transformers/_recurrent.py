@@ -94,6 +94,9 @@ class _Qwen(Mixer):
     def _sizes(host: Any) -> tuple[int, int, int, int]:
         return host.num_k_heads, host.num_v_heads, host.head_k_dim, host.head_v_dim
 
+    def _gate_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"g": (self.num_v_heads,), "beta": (self.num_v_heads,)}
+
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """q, k and v joined, the output's gate, and the logits of beta and of the decay. Each is [B,T,…]."""
         raise NotImplementedError
@@ -153,6 +156,9 @@ class KimiLinearMixer(Mixer):
     def _sizes(host: Any) -> tuple[int, int, int, int]:
         return host.num_heads, host.num_heads, host.head_dim, host.head_dim
 
+    def _gate_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"g": (self.num_v_heads, self.head_k_dim), "beta": (self.num_v_heads,)}
+
     def _mix(self, x: Tensor, batch: Batch) -> Tensor:
         q, k, v = self._convolved(
             torch.cat([self.q_proj(x), self.k_proj(x), self.v_proj(x)], 2), batch, "qkv"
@@ -182,6 +188,9 @@ class Mamba2Mixer(Mixer):
     @staticmethod
     def _sizes(host: Any) -> tuple[int, int, int, int]:
         return host.n_groups, host.num_heads, host.ssm_state_size, host.head_dim
+
+    def _gate_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"g": (self.num_v_heads,)}
 
     def _mix(self, x: Tensor, batch: Batch) -> Tensor:
         sizes = [self.num_v_heads * self.head_v_dim, self.conv1d.history_shape[1], self.num_v_heads]

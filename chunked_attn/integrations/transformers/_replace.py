@@ -1,19 +1,18 @@
 """Putting this package's layers into the blocks of a Llama-style model."""
 
-import functools
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import CacheLayerMixin, DynamicCache
+from transformers.cache_utils import DynamicCache
 from transformers.masking_utils import create_masks_for_generate
 
-from ...nn import Cache
 from ...nn._base.layer import Layer
 from .. import _common
 from . import _blocks, _documents, _progress, _rebuild, _saving
+from ._state import Drafting, _State, state_of
 
 # The blocks only get a 4-D mask, so the decoder's hook sends the 2-D one down with the keyword arguments.
 _PADDING = "chunked_attn_padding"
@@ -75,7 +74,8 @@ def add_hooks(
         decoder.register_forward_pre_hook(_Prepare(decoder, make_mask), with_kwargs=True)
         for module in {model, decoder}:
             _progress.Watch(module)
-        model._is_stateful = True  # type: ignore[assignment]  # generate then refuses to roll back
+        if hasattr(model, "generate"):
+            Drafting(model)
 
 
 def _replay(model: nn.Module, layers: Iterable[int], **description: Any) -> None:
@@ -129,6 +129,8 @@ def _check_states(host: Any, blocks: Iterable[Any]) -> None:
             continue
         if state.cache is None:
             raise ValueError(_common.NO_STATE)
+        if state.refused_crop and _progress.held(host.layers[0]) != state.seen:
+            raise ValueError(_common.FAILED)
         if torch.is_grad_enabled() and any(
             p.requires_grad for p in getattr(block, _blocks.mixer_name(block)).parameters()
         ):
@@ -160,69 +162,4 @@ def mix(module: Any, run: Callable[..., Tensor], x: Tensor, arguments: dict[str,
     host = _documents.cache_of(arguments)
     if host is None:
         return run(x, attention_mask=mask)
-    state = _state(module, host, x)
-    count = functools.partial(state.count, x.shape[1])
-    with _common.on_failure(count):  # a cache that has grown is how the next call sees the failure
-        y = run(x, attention_mask=mask, cache=state.cache)
-    count()
-    return y
-
-
-def _state(module: Any, host: Any, x: Tensor) -> "_State":
-    index = module.layer_idx
-    while len(host.layers) <= index:
-        host.layers.append(host.layer_class_to_replicate())
-    state = host.layers[index]
-    if _progress.held(state) == 0:
-        state = host.layers[index] = _State(_common.fresh_cache(module, x))
-    elif not isinstance(state, _State):
-        holds = "keys and values" if isinstance(state, CacheLayerMixin) else "the unconverted model's state"
-        raise ValueError(f"the cache holds {holds} for block {index}, which was replaced")
-    return state
-
-
-class _State(CacheLayerMixin):
-    """One block's entry in the host's cache. `seen` counts padding too, as the host's masks expect."""
-
-    is_sliding = False
-
-    def __init__(self, cache: Cache | None) -> None:
-        super().__init__()
-        self.cache, self.seen = cache, 0
-
-    def count(self, tokens: int) -> None:
-        self.seen += tokens
-
-    def get_seq_length(self) -> int:
-        return self.seen
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.seen + query_length, 0
-
-    def get_max_length(self) -> int:
-        return -1
-
-    def reset(self) -> None:
-        self.cache, self.seen = None, 0
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        self.batch_select_indices(beam_idx)
-
-    def batch_select_indices(self, indices: Any) -> None:
-        if self.cache is not None and self.cache.rows is not None:
-            self.cache.reorder(
-                torch.arange(self.cache.rows, device=getattr(indices, "device", None))[indices]
-            )
-
-    def batch_repeat_interleave(self, repeats: int) -> None:
-        if self.cache is not None and self.cache.rows is not None:
-            self.cache.reorder(torch.arange(self.cache.rows).repeat_interleave(repeats))
-
-    def crop(self, tokens_to_remove: int) -> None:
-        if self.seen and (tokens_to_remove < 0 or 0 < tokens_to_remove < self.seen):
-            raise ValueError("a chunked-attn layer's state cannot be rolled back, as assisted decoding needs")
-
-    def update(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ValueError("the cache holds a chunked-attn layer's state for a block that has keys and values")
-
-    lazy_initialization = update
+    return state_of(module, host, x).advance(run, x, mask, host)

@@ -56,6 +56,11 @@ def _step(batch: Batch, x: Tokens, options: dict[str, Any]) -> Tensor:
     return decode_step(state, q, k, v, level_scales, g=g, beta=beta, slots=batch.slots, **options)[:, None]
 
 
+def _steps(batch: Batch, x: Tokens, advance: Tensor, options: dict[str, Any]) -> Tensor:
+    state, moves = _state(batch, x, in_place=True), {"advance": advance, "slots": batch.slots}
+    return decode_steps(state, x.q, x.k, x.v, x.level_scales, g=x.g, beta=x.beta, **moves, **options)
+
+
 def _prefill(
     batch: Batch, x: Tokens, cu_seqlens: Tensor | None, chunk_size: int | None, options: dict[str, Any]
 ) -> tuple[Tensor, State]:
@@ -85,20 +90,25 @@ def _replayed(
     owner, offset = batch.places()
     position = _rows.take(recent.held, owner) + offset  # of the new tokens, in their lines
 
-    if batch.cu_seqlens is None and not batch.copying and W + T <= _limits.MAX_STEPS:
-        q, k, v, level_scales, g, beta = _picked(joined, recent.span(0, W + T))
-        state = _state(batch, x, in_place=True)
-        moves = {"advance": recent.settling, "slots": batch.slots}
-        return decode_steps(state, q, k, v, level_scales, g=g, beta=beta, **moves, **options)[owner, position]
+    steps = batch.cu_seqlens is None and not batch.copying and T <= _limits.MAX_STEPS
+    if steps and W + T <= _limits.MAX_STEPS:
+        return _steps(batch, _picked(joined, recent.span(0, W + T)), recent.settling, options)[
+            owner, position
+        ]
 
-    # No more tokens settle than come, so those of all sequences fit into one packed row of B·T.
-    bounds = F.pad(recent.settling.cumsum(0), (1, 0))
-    settling = _picked(joined, recent.index(*places(bounds, B * T)))
-    early, state = _prefill(batch, settling, bounds, chunk_size, options)
+    # First the tokens that settle, of which there are no more than new ones: B·T in all. Then those kept.
+    if steps:
+        starts = recent.starts
+        early = _steps(batch, _picked(joined, recent.span(0, T)), recent.settling, options)
+        state = _state(batch, x, in_place=False)
+    else:
+        starts = F.pad(recent.settling.cumsum(0), (1, 0))
+        settling = _picked(joined, recent.index(*places(starts, B * T)))
+        early, state = _prefill(batch, settling, starts, chunk_size, options)
     late = _chunked(kept, state, None, chunk_size=chunk_size, **options)[0]
     beyond = position - _rows.take(recent.settling, owner)
-    index = torch.where(beyond < 0, bounds[owner] + position, B * T + owner * W + beyond)
-    return _rows.take(torch.cat([early[0], late.flatten(0, 1)]), index)
+    index = torch.where(beyond < 0, starts[owner] + position, B * T + owner * W + beyond)
+    return _rows.take(torch.cat([early.flatten(0, 1), late.flatten(0, 1)]), index)
 
 
 def _picked(inputs: Iterable[Any], index: Any) -> Tokens:

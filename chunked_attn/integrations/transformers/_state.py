@@ -1,0 +1,151 @@
+"""A converted block's entry in the host's cache, and how assisted decoding takes tokens back from it."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import CacheLayerMixin
+from transformers.generation import GenerationMode
+
+from ...nn import Cache
+from .. import _common
+from . import _documents, _progress
+
+# Notes on the host's cache: that it will be cropped, and how many logits the present call asks for.
+_RECORDING, _LOGITS = "chunked_attn_recording", "chunked_attn_logits"
+# A draft model with a tokenizer of its own also takes back a few tokens from before its draft.
+_MARGIN = 16
+
+
+class _State(CacheLayerMixin):
+    """One block's entry in the host's cache. `seen` counts padding too, as the host's masks expect."""
+
+    is_sliding, is_croppable = False, True
+    record_past = False  # transformers' name
+    drafted = 0  # of the tokens since the last crop, those that may turn out to be wrong
+    refused_crop = False  # which the entries of earlier blocks may have carried out
+    real: Tensor | None = None  # [B,n]: the mask of the latest columns, which can be cropped
+
+    def __init__(self, cache: Cache | None) -> None:
+        super().__init__()
+        self.cache, self.seen = cache, 0
+
+    def advance(self, run: Callable[..., Tensor], x: Tensor, mask: Tensor | None, host: Any) -> Tensor:
+        """Call `run`, a layer's forward, on this state."""
+        (B, T), caches = x.shape[:2], {"cache": self.cache}
+        if self.cache is not None and self.record_past:
+            # transformers does not say how much it will crop. But a token without logits is never a draft.
+            self.drafted += min(T, vars(host).get(_LOGITS) or T)
+            if (needed := self.drafted + _MARGIN) > self.cache.max_rewind:
+                caches["next_cache"] = Cache(max_rewind=needed + _MARGIN)
+        with _common.on_failure(lambda: self._count(T)):  # the next call sees that the cache has grown
+            y = run(x, attention_mask=mask, **caches)
+        self._count(T)
+        self.cache = caches.get("next_cache", self.cache)
+        if self.cache is not None and self.cache.max_rewind:
+            real = x.new_ones(B, T, dtype=torch.bool) if mask is None else mask[:, mask.shape[1] - T :] != 0
+            real = real if self.real is None else torch.cat([self.real.to(real.device), real], 1)
+            self.real = real[:, -self.cache.max_rewind :]
+        return y
+
+    def _count(self, tokens: int) -> None:
+        self.seen += tokens
+
+    def activate_past_recording(self, **options: Any) -> None:
+        self.record_past = True
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """A number below 0 takes that many tokens back. One above is the length to keep."""
+        count = max(self.seen - tokens_to_remove, 0) if tokens_to_remove > 0 else -tokens_to_remove
+        count, self.drafted = min(count, self.seen), 0
+        if count == 0:
+            return
+        if self.cache is None or self.real is None or count > self.real.shape[1]:
+            self.refused_crop = True
+            raise ValueError(
+                f"a chunked-attn layer's state cannot be rolled back by {count} tokens, only by "
+                f"{0 if self.real is None else self.real.shape[1]}: it keeps the latest of those that were "
+                "fed after the cache's activate_past_recording()"
+            )
+        self.cache.rewind(self.real[:, -count:].sum(1))
+        self.real, self.seen = self.real[:, :-count], self.seen - count
+
+    def get_seq_length(self) -> int:
+        return self.seen
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.seen + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def reset(self) -> None:
+        self.cache, self.seen, self.real, self.drafted = None, 0, None, 0
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_select_indices(self, indices: Any) -> None:
+        self._select(lambda rows: rows.to(getattr(indices, "device", None))[indices])
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._select(lambda rows: rows.repeat_interleave(repeats))
+
+    def _select(self, choose: Callable[[Tensor], Tensor]) -> None:
+        if self.cache is None or self.cache.rows is None:
+            return
+        index = choose(torch.arange(self.cache.rows))
+        self.cache.reorder(index)
+        if self.real is not None:
+            self.real = self.real[index.to(self.real.device)]
+
+    def update(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("the cache holds a chunked-attn layer's state for a block that has keys and values")
+
+    lazy_initialization = update
+
+
+def state_of(module: Any, host: Any, x: Tensor) -> _State:
+    """The entry of `module`, a converted block's mixer. At the first call it replaces the host's."""
+    index = module.layer_idx
+    while len(host.layers) <= index:
+        host.layers.append(host.layer_class_to_replicate())
+    state = host.layers[index]
+    if _progress.held(state) == 0:
+        recording = getattr(state, "record_past", False)
+        state = host.layers[index] = _State(_common.fresh_cache(module, x))
+        state.record_past = recording or _RECORDING in vars(host)
+    elif not isinstance(state, _State):
+        holds = "keys and values" if isinstance(state, CacheLayerMixin) else "the unconverted model's state"
+        raise ValueError(f"the cache holds {holds} for block {index}, which was replaced")
+    return state
+
+
+class Drafting:
+    """Tells a model's states what they need to know of assisted decoding, through notes on the host's cache.
+
+    `generate` asks the cache's entries to record before the first call, when ours are not yet among them. So
+    this stands in for the model's method that prepares the cache.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.names = model, list(inspect.signature(model.forward).parameters)
+        model._prepare_cache_for_generation = self.prepare_cache
+        model.register_forward_pre_hook(self.note_logits, with_kwargs=True)
+
+    def prepare_cache(
+        self, config: Any, model_kwargs: dict[str, Any], mode: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        prepare = type(self.model)._prepare_cache_for_generation
+        result = prepare(self.model, config, model_kwargs, mode, *args, **kwargs)
+        host = _documents.cache_of(model_kwargs)
+        if host is not None and (config.is_assistant or mode == GenerationMode.ASSISTED_GENERATION):
+            vars(host)[_RECORDING] = True
+        return result
+
+    def note_logits(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if (host := _documents.cache_of(_documents.by_name(self.names, args, kwargs))) is not None:
+            count = kwargs.get("logits_to_keep")
+            vars(host)[_LOGITS] = count if isinstance(count, int) else None
