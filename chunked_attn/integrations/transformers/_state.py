@@ -13,8 +13,8 @@ from ...nn import Cache
 from .. import _common
 from . import _documents, _progress
 
-# Notes on the host's cache: that it will be cropped, and how many logits the present call asks for.
-_RECORDING, _LOGITS = "chunked_attn_recording", "chunked_attn_logits"
+# Notes on the host's cache: the model's role in assisted decoding, and the logits that the call asks for.
+_ROLE, _LOGITS = "chunked_attn_role", "chunked_attn_logits"
 # A draft model with a tokenizer of its own also takes back a few tokens from before its draft.
 _MARGIN = 16
 
@@ -38,8 +38,9 @@ class _State(CacheLayerMixin):
         if self.cache is not None and self.record_past:
             # transformers does not say how much it will crop. But a token without logits is never a draft.
             self.drafted += min(T, vars(host).get(_LOGITS) or T)
-            if (needed := self.drafted + _MARGIN) > self.cache.max_rewind:
-                caches["next_cache"] = Cache(max_rewind=needed + _MARGIN)
+            margin = 0 if vars(host).get(_ROLE) == "target" else _MARGIN
+            if (needed := self.drafted + margin) > self.cache.max_rewind:
+                caches["next_cache"] = Cache(max_rewind=needed + margin)  # with room to spare for steps
         with _common.on_failure(lambda: self._count(T)):  # the next call sees that the cache has grown
             y = run(x, attention_mask=mask, **caches)
         self._count(T)
@@ -116,7 +117,7 @@ def state_of(module: Any, host: Any, x: Tensor) -> _State:
     if _progress.held(state) == 0:
         recording = getattr(state, "record_past", False)
         state = host.layers[index] = _State(_common.fresh_cache(module, x))
-        state.record_past = recording or _RECORDING in vars(host)
+        state.record_past = recording or _ROLE in vars(host)
     elif not isinstance(state, _State):
         holds = "keys and values" if isinstance(state, CacheLayerMixin) else "the unconverted model's state"
         raise ValueError(f"the cache holds {holds} for block {index}, which was replaced")
@@ -142,7 +143,7 @@ class Drafting:
         result = prepare(self.model, config, model_kwargs, mode, *args, **kwargs)
         host = _documents.cache_of(model_kwargs)
         if host is not None and (config.is_assistant or mode == GenerationMode.ASSISTED_GENERATION):
-            vars(host)[_RECORDING] = True
+            vars(host)[_ROLE] = "draft" if config.is_assistant else "target"
         return result
 
     def note_logits(self, model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

@@ -34,10 +34,7 @@ class Cache(Store):
     __iter__ = None  # or Python would iterate through `__getitem__`, copying every row
 
     def __init__(self, max_rewind: int = 0) -> None:
-        if isinstance(max_rewind, bool) or not isinstance(max_rewind, int):
-            raise TypeError(f"max_rewind must be an int, got {max_rewind!r}")
-        if max_rewind < 0:
-            raise ValueError(f"max_rewind must be at least 0, got {max_rewind}")
+        checks.at_least(0, max_rewind=max_rewind)
         super().__init__(max_rewind)
 
     @classmethod

@@ -12,6 +12,8 @@ from .mark import Mark
 
 
 class Store:
+    """The base of `Cache`. A layer's call lies between `_open` and `_close`, or their copying forms."""
+
     def __init__(self, max_rewind: int) -> None:
         self._entries: dict[int, Entry] = {}
         self._max_length: int | None = None  # of a pool
@@ -71,8 +73,8 @@ class Store:
             self._max_length, self._max_rewind = source._max_length, spec.max_rewind
         elif not _in_backward_pass() and not _same(written.tensors, batch.stored):
             raise ValueError(
-                f"next_cache is written once, and holds another state for layer_idx={spec.layer_idx}: pass "
-                "a new Cache() to each call, and give each layer of a model its own layer_idx"
+                f"next_cache is written once, and already has an entry for layer_idx={spec.layer_idx}: pass "
+                "a new Cache() to each call, not a pool, and give each layer of a model its own layer_idx"
             )
 
     def _entry_for(self, spec: CacheSpec, batch: Batch) -> Entry:

@@ -56,7 +56,7 @@ def _step(batch: Batch, x: Tokens, options: dict[str, Any]) -> Tensor:
     return decode_step(state, q, k, v, level_scales, g=g, beta=beta, slots=batch.slots, **options)[:, None]
 
 
-def _steps(batch: Batch, x: Tokens, advance: Tensor, options: dict[str, Any]) -> Tensor:
+def _steps(batch: Batch, x: Tokens, advance: int | Tensor, options: dict[str, Any]) -> Tensor:
     state, moves = _state(batch, x, in_place=True), {"advance": advance, "slots": batch.slots}
     return decode_steps(state, x.q, x.k, x.v, x.level_scales, g=x.g, beta=x.beta, **moves, **options)
 
@@ -90,22 +90,24 @@ def _replayed(
     owner, offset = batch.places()
     position = _rows.take(recent.held, owner) + offset  # of the new tokens, in their lines
 
-    steps = batch.cu_seqlens is None and not batch.copying and T <= _limits.MAX_STEPS
-    if steps and W + T <= _limits.MAX_STEPS:
-        return _steps(batch, _picked(joined, recent.span(0, W + T)), recent.settling, options)[
-            owner, position
-        ]
+    few = batch.cu_seqlens is None and not batch.copying and T <= _limits.MAX_STEPS
+    if few and W + T <= _limits.MAX_STEPS:
+        lines = _picked(joined, recent.span(0, W + T))
+        return _steps(batch, lines, recent.settling, options)[owner, position]
 
-    # First the tokens that settle, of which there are no more than new ones: B·T in all. Then those kept.
-    if steps:
-        starts = recent.starts
+    # Two passes: the tokens that settle, which are at most as many as the new ones, and then those kept.
+    if few:
+        starts = torch.arange(B, device=batch.device) * T
         early = _steps(batch, _picked(joined, recent.span(0, T)), recent.settling, options)
-        state = _state(batch, x, in_place=False)
+        if W <= _limits.MAX_STEPS:
+            late = _steps(batch, kept, 0, options)
+        else:
+            late = _chunked(kept, _state(batch, x, in_place=False), None, chunk_size=chunk_size, **options)[0]
     else:
         starts = F.pad(recent.settling.cumsum(0), (1, 0))
         settling = _picked(joined, recent.index(*places(starts, B * T)))
         early, state = _prefill(batch, settling, starts, chunk_size, options)
-    late = _chunked(kept, state, None, chunk_size=chunk_size, **options)[0]
+        late = _chunked(kept, state, None, chunk_size=chunk_size, **options)[0]
     beyond = position - _rows.take(recent.settling, owner)
     index = torch.where(beyond < 0, starts[owner] + position, B * T + owner * W + beyond)
     return _rows.take(torch.cat([early.flatten(0, 1), late.flatten(0, 1)]), index)

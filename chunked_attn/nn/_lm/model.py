@@ -183,10 +183,10 @@ class CausalLM(Module):
         if input_ids.shape[1] == 0 or not real.any(1).all():
             raise ValueError("every prompt must have at least one real token")
 
-        if cache is not None or slots is not None:  # a pool must not run out of room halfway
-            x = self.embedding(input_ids[:, :0])
-            batch = Batch(input_ids, attention_mask, None, cache is not None, slots)
-            self._check_cache(checked_cache(cache, None, self, x), x, batch, max(max_new_tokens - 1, 0))  # type: ignore[arg-type]
+        batch = Batch(input_ids, attention_mask, None, cache is not None, slots)
+        x = self.embedding(input_ids[:, :0])
+        if (cache := checked_cache(cache, None, self, x)) is not None:  # a pool must not run out halfway
+            self._check_cache(cache, x, batch, more_tokens=max(max_new_tokens - 1, 0))
         elif max_new_tokens == 0:
             return input_ids.clone()
 
