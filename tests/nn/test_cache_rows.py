@@ -96,3 +96,10 @@ def test_bad_rows_are_refused():
     with pytest.raises(IndexError, match="no rows"):
         nn.Cache()[0]
     assert nn.Cache() and pool.to("cpu") is pool
+
+
+def test_accelerate_does_not_hand_a_module_a_moved_copy():
+    accelerate = pytest.importorskip("accelerate")
+    pool = nn.Cache.allocate(make_model(KINDS), 1, 1)
+    assert accelerate.utils.send_to_device({"cache": pool}, "meta")["cache"] is pool
+    assert pool.to("meta") is not pool

@@ -267,7 +267,7 @@ class Cache(Store):
 
 
 def _per_row(counts: int | Slots, rows: int, device: torch.device) -> Tensor:
-    if isinstance(counts, int) and not isinstance(counts, bool):
+    if isinstance(counts, int):
         return torch.full((rows,), counts, device=device)
     counts = counts.expand(rows) if isinstance(counts, Tensor) and counts.ndim == 0 else counts
     counts = indices("counts", counts, None if device.type == "meta" else device)

@@ -57,8 +57,19 @@ def _step(batch: Batch, x: Tokens, options: dict[str, Any]) -> Tensor:
 
 
 def _steps(batch: Batch, x: Tokens, advance: int | Tensor, options: dict[str, Any]) -> Tensor:
-    state, moves = _state(batch, x, in_place=True), {"advance": advance, "slots": batch.slots}
-    return decode_steps(state, x.q, x.k, x.v, x.level_scales, g=x.g, beta=x.beta, **moves, **options)
+    state = _state(batch, x, in_place=True)
+    return decode_steps(
+        state,
+        x.q,
+        x.k,
+        x.v,
+        x.level_scales,
+        advance=advance,
+        g=x.g,
+        beta=x.beta,
+        slots=batch.slots,
+        **options,
+    )
 
 
 def _prefill(
@@ -114,4 +125,5 @@ def _replayed(
 
 
 def _picked(inputs: Iterable[Any], index: Any) -> Tokens:
-    return Tokens(*[y if y is None else y[index] for y in inputs])
+    picked: list[Any] = [None if y is None else y[index] for y in inputs]
+    return Tokens(*picked)

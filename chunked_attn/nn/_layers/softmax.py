@@ -168,7 +168,7 @@ def _attend_to_cache(q: Tensor, batch: Batch, owner: Tensor, offset: Tensor, pos
     keys = batch.stored["keys"]
     cached = (keys, batch.stored["values"], batch.slots, batch.read("lengths"))
     # The ops hide loops from torch.compile, and have no gradient. A step has no loop, and can be fused.
-    if batch.packed:
+    if batch.packed and batch.cu_seqlens is not None:
         o = (packed_forward if batch.copying else cached_packed_softmax)(q, *cached, batch.cu_seqlens)
     else:
         attend = rows_forward if batch.step or batch.copying else cached_softmax
