@@ -19,11 +19,11 @@ import triton.language as tl
 
 from ..launch import constant
 from ..shared.tiles import dot
-from .strips import LOG_STRIP, STRIP, STRIPS, along, ones_where, pick, tokens, widened
+from .strips import CHANNELS, as_product, flip, LOG_STRIP, STRIP, STRIPS, along, ones_where, pick, tokens, widened
 
 FROM_START, TO_END = constant(6), constant(7)
 LOG2_E = constant(1.4426950408889634)
-LOWEST = constant(-192.0)  # 2 to this power is 0 in fp32.
+LOWEST = constant(-192.0)  # 2 to this power is 0 in fp32, and a strip's sum of it fits fp16.
 
 
 class Gates(NamedTuple):
@@ -31,7 +31,8 @@ class Gates(NamedTuple):
 
     high: Any  # Two fp16 parts in strips, which keep 22 bits of it.
     low: Any
-    sums: Any  # [STRIPS, CHANNELS] in fp32: over each strip
+    sums: Any  # Shaped like them. In place of tokens 2s and 2s + 1 it has the two parts of strip s's sum.
+    decay: Any  # [CHANNELS]: over the whole tile
 
 
 @triton.jit
@@ -44,13 +45,12 @@ def split_gates(g: tl.tensor, spec: tl.constexpr, FLIPPED: tl.constexpr) -> Gate
         sums = tl.sum(high.to(tl.float32), TOKEN_AXIS) + tl.sum(low, TOKEN_AXIS)
     else:  # In fp16 the low part of a tiny gate underflows, and here that would add up from tile to tile.
         sums = tl.sum(widened(high, FLIPPED) + widened(low.to(tl.bfloat16), FLIPPED), TOKEN_AXIS)
-    return Gates(high, low.to(tl.float16), sums)
 
-
-@triton.jit
-def tile_decay(gates: Gates) -> tl.tensor:
-    """[CHANNELS]"""
-    return tl.exp2(tl.sum(gates.sums, 0))
+    twice = tl.reshape(tl.broadcast_to(sums[None, :, None, :], (2, STRIPS, 2, CHANNELS)), (1, STRIP, CHANNELS))
+    place = along(tl.arange(0, STRIP), TOKEN_AXIS)
+    twice = tl.where(place < 2 * STRIPS, flip(twice) if FLIPPED else twice, as_product(tl.zeros_like(gates)))
+    parts = tl.where(place % 2 == 0, twice, twice - twice.to(tl.float16).to(tl.float32))
+    return Gates(high, low.to(tl.float16), parts.to(tl.float16), tl.exp2(tl.sum(sums, 0)))
 
 
 @triton.jit
@@ -85,10 +85,8 @@ def decays(gates: Gates, SPAN: tl.constexpr, FLIPPED: tl.constexpr, EXACT: tl.co
     spans = _spans(tokens(TOKEN_AXIS), tokens(3 - TOKEN_AXIS), SPAN)
     total = pick(gates.high, spans, pick(gates.low, spans, None, FLIPPED) if EXACT else None, FLIPPED)
     if SPAN > LOG_STRIP:
-        strips = tl.arange(0, STRIPS)
-        spanned = _spans_strip(along(strips, 0), along(strips, 2), SPAN)
-        others = tl.sum(tl.where(spanned, tl.trans(gates.sums)[None, :, :], 0.0), 2)
-        total += tl.expand_dims(others, TOKEN_AXIS)
+        other = along(tl.arange(0, STRIP) // 2, 3 - TOKEN_AXIS)
+        total = pick(gates.sums, _spans_strip(along(tl.arange(0, STRIPS), 0), other, SPAN), total, FLIPPED)
     return tl.exp2(total)
 
 

@@ -11,7 +11,7 @@ from ..call import Call, Packing, Rows, kernel, rows
 from ..prepared.tiles import prepared_rows
 from ..shared.positions import LOG_TILE, TILE, Sequence, locate, split
 from ..shared.tiles import as_operand, dot, group_of, load_tile, row_pointers, store_tile, tile_at
-from .decays import FROM_START, TO_END, add_gate_gradient, decays, is_newer, split_gates, tile_decay
+from .decays import FROM_START, TO_END, add_gate_gradient, decays, is_newer, split_gates
 from .prepare import Intermediates
 from .solve_gradient import solve_gradient
 from .strips import (
@@ -149,7 +149,7 @@ def channel_gradient_kernel(
                 dk += dkey
                 dlog += key * dkey
             dg, dsums = add_gate_gradient(dg, dsums, dlog, span, spec)
-        dg += (tl.trans(tl.sum(dsums, 0)) + (ddecay * tile_decay(gates))[None, :])[:, :, None]
+        dg += (tl.trans(tl.sum(dsums, 0)) + (ddecay * gates.decay)[None, :])[:, :, None]
 
         if spec.finishes_norm:
             dq, dk = dq * query_unit, dk * key_unit

@@ -12,9 +12,8 @@ from ..delta.solve import inverse_norms, invert
 from ..prepared.tiles import empty_prepared, load_prepared, store_prepared
 from ..shared.positions import LOG_TILE, TILE, Sequence, locate, split
 from ..shared.tiles import as_operand, dot, group_of, load_scalars, load_square, store_square, tile_at
-from ..shared.weights import within_level
-from .decays import FROM_START, TO_END, decays, is_newer, split_gates, tile_decay
-from .strips import CHANNELS, STRIP, STRIPS, flip, load_strips, runs, strip_tuning, whole, widened
+from .decays import FROM_START, TO_END, decays, is_newer, split_gates
+from .strips import CHANNELS, STRIP, STRIPS, as_product, tokens, flip, load_strips, runs, strip_tuning, whole, widened
 
 
 class Intermediates(NamedTuple):
@@ -38,12 +37,12 @@ def _zero_products() -> tl.tuple:
 @triton.jit
 def _merged(products: tl.tuple, diagonal: tl.tensor) -> tl.tensor:
     """[TILE, TILE]: each pair of tokens from the product of the span that parts them."""
-    pairs = whole(diagonal)
+    pairs = diagonal
     for span in tl.static_range(LOG_TILE):
-        x = products[span]
-        x = tl.broadcast_to(x[:, :, None, :], (STRIPS, STRIP, TILE // x.shape[2], x.shape[2]))
-        pairs = tl.where(within_level(span), pairs, tl.reshape(x, (TILE, TILE)))
-    return pairs
+        repeated = tl.broadcast_to(pairs[:, :, None, :], (STRIPS, STRIP, products[span].shape[2] // pairs.shape[2], pairs.shape[2]))
+        same_half = tokens(1) >> span == tokens(2, products[span].shape[2]) >> span
+        pairs = tl.where(same_half, tl.reshape(repeated, (STRIPS, STRIP, products[span].shape[2])), products[span])
+    return whole(as_product(pairs))
 
 
 @triton.jit
@@ -120,7 +119,7 @@ def channel_prepare_kernel(
 
         channels = column + tl.arange(0, CHANNELS)
         decay = tile_at(prepared.decay, seq, h, start, spec.K, spec) + channels
-        tl.store(decay, tile_decay(gates), mask=channels < spec.K)
+        tl.store(decay, gates.decay, mask=channels < spec.K)
         from_start = decays(gates, FROM_START, False)
         store_prepared(prepared.queries, seq, h, start, column, whole(query * from_start), spec)
         if spec.delta:

@@ -62,11 +62,16 @@ def runs(x: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def as_product(x: tl.tensor) -> tl.tensor:
+    """`x` itself, in fp32. Triton then holds it, and what is made from it, as the products need it."""
+    left = tl.zeros((STRIPS, x.shape[1], STRIP), tl.float16)
+    return tl.dot(left, tl.zeros((STRIPS, STRIP, x.shape[2]), tl.float16), x)
+
+
+@triton.jit
 def ones_where(mask: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """[STRIPS, STRIP, STRIP]"""
-    # With zeros that come from a product, Triton builds this in registers and not through shared memory.
-    zeros = tl.zeros((STRIPS, STRIP, STRIP), tl.float16)
-    return tl.where(mask, 1.0, tl.dot(zeros, zeros)).to(dtype)
+    return tl.where(mask, 1.0, as_product(tl.zeros((STRIPS, STRIP, STRIP), tl.float32))).to(dtype)
 
 
 @triton.jit
