@@ -13,7 +13,7 @@ LARGEST = Shape(B=1, T=8192, G=2, H=4, K=512, V=512, L=32)
 HUGE = SQUARE._replace(T=2**20 + 128)  # each row alone has over 2**31 elements
 MANY = SQUARE._replace(B=4112, T=256)  # over 65,535 batch x heads
 
-VARIANTS = variant_names(Gate.NONE, Gate.HEAD)
+VARIANTS = variant_names(Gate.NONE, Gate.HEAD, Gate.CHANNEL)
 
 
 def _cases() -> dict[str, Call]:
@@ -24,10 +24,9 @@ def _cases() -> dict[str, Call]:
         _, delta, levels = Variant.named(variant)
         cases[f"decode/{variant}"] = Decode(variant, SERVING, slots=levels, qk_l2norm=delta)
     for variant in variant_names(Gate.HEAD, Gate.CHANNEL):
-        delta = Variant.named(variant).delta
+        gate, delta, _ = Variant.named(variant)
         cases[f"steps/{variant}"] = DecodeSteps(variant, SERVING, slots=True, counts=True, qk_l2norm=delta)
-    for variant in variant_names(Gate.HEAD):
-        largest = LARGEST._replace(K=256) if Variant.named(variant).delta else LARGEST
+        largest = LARGEST._replace(K=256) if delta or gate is Gate.CHANNEL else LARGEST
         calls = {
             "chunk64": Training(variant, SQUARE, chunk=64),
             "packed": Training(variant, PAPER, packed=37, fused=True),
@@ -59,6 +58,7 @@ def _cases() -> dict[str, Call]:
         cases |= {f"{name}/{variant}": call for name, call in calls.items()}
     return cases | {
         "square/normalize": Training("linear", SQUARE, normalize=True),
+        "square/normalize_gla": Training("gla", SQUARE, normalize=True),
         "square/bidirectional": Training("linear", SQUARE, causal=False),
         "odd/normalize": Training("gated", ODD, normalize=True, qk_l2norm=True, packed=7, states=True),
         "odd/bidirectional": Training("linear", ODD, causal=False, normalize=True, qk_l2norm=True, packed=7),
@@ -83,6 +83,8 @@ DEFAULT = [
     "square/gated_delta",
     "square/log_gated_delta",
     "l2norm/gated_delta",
+    "square/gla",
+    "l2norm/kda",
     "long/log_gated",
     "huge/gated",
     "many/gated",

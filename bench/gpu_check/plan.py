@@ -14,7 +14,11 @@ from . import checks, layers
 from .compare import Measured
 
 Check = Callable[[], Measured]
-VARIANTS = [f"{log}{name}" for name in ("gated", "gated_delta", "linear", "delta") for log in ("log_", "")]
+VARIANTS = [
+    f"{log}{name}"
+    for name in ("gated", "gated_delta", "linear", "delta", "gla", "kda")
+    for log in ("log_", "")
+]
 SQUARE, PAPER = ({name: getattr(shape, name) for name in "GHKVL"} for shape in (shapes.SQUARE, shapes.PAPER))
 RAGGED = {
     "G": 2,
@@ -28,6 +32,7 @@ RAGGED = {
 }
 PACKED = {"packed": [700, 0, 1, 1300], "seen": [1000, 5, 0, 63], "final": True}
 SANITIZED = ["reference/packed_log_gated", "reference/packed_log_gated_delta", "reference/gated"]
+SANITIZED += ["reference/packed_log_kda"]
 SANITIZED += ["layers/conv_packed", "layers/conv_step", "layers/norm_wide"]
 
 
@@ -73,7 +78,7 @@ def plan(rehearsal: bool, folder: Path) -> list[Stage]:
         "layers/norm_wide": check(layers.norm, T=1100, G=1, D=3072, gate_first=True),
         "layers/norm_plain": check(layers.norm, T=1100, G=3, D=97, gated=False),
     }
-    for variant in ("log_gated", "log_gated_delta"):
+    for variant in ("log_gated", "log_gated_delta", "log_kda"):
         first[f"reference/packed_{variant}"] = reference(variant, **RAGGED, **PACKED)
         first[f"decode/{variant}"] = check(checks.decode, variant, B=3, T=258, G=2, H=4, K=128, V=64, L=12)
     first["decode/gated"] = check(checks.decode, "gated", B=3, T=258, G=2, H=2, K=128, V=128)
@@ -84,6 +89,7 @@ def plan(rehearsal: bool, folder: Path) -> list[Stage]:
     first["reference/normalize"] = reference("linear", **SQUARE, normalize=True)
     first["reference/bidirectional"] = reference("linear", **SQUARE, causal=False)
     first["reference/wide"] = reference("log_gated_delta", G=2, H=2, K=192, V=384, L=15)
+    first["reference/normed_kda"] = reference("kda", **SQUARE, qk_l2norm=True)
     first["reference/fp32"] = reference("log_gated", G=1, H=2, K=64, V=64, L=15, dtype=torch.float32)
 
     large = partial(check, checks.large)
@@ -93,6 +99,7 @@ def plan(rehearsal: bool, folder: Path) -> list[Stage]:
         "large/past_65535_heads": large("gated", **SQUARE, T=20, copies=4112),
         "large/square_gated_delta": large("gated_delta", **SQUARE, T=16384, copies=2),
         "large/square_log_gated_delta": large("log_gated_delta", **SQUARE, T=16384, copies=2),
+        "large/square_kda": large("kda", **SQUARE, T=16384, copies=2),
         "large/long": large("log_gated", **shapes.LONG._asdict()),
     }
 

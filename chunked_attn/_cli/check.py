@@ -15,8 +15,10 @@ _KEY_DIM, _VALUE_DIM, _LEVELS = 32, 24, 10
 _NAMES = {
     (): "linear attention",
     ("g",): "Mamba-2",
+    ("channel_g",): "GLA",
     ("beta",): "DeltaNet",
     ("g", "beta"): "Gated DeltaNet",
+    ("channel_g", "beta"): "KDA",
 }
 
 
@@ -119,7 +121,8 @@ def _errors(target: _Target, extras: tuple[str, ...], levelled: bool) -> list[fl
     inputs = {"q": draw(1, _KEY_DIM), "k": draw(1, _KEY_DIM), "v": draw(target.heads, _VALUE_DIM)}
     inputs = {name: x.to(target.dtype) for name, x in inputs.items()}
     gates = {"g": -0.02 * draw(target.heads).sigmoid(), "beta": draw(target.heads).sigmoid()}
-    inputs |= {name: gates[name] for name in extras}
+    gates["channel_g"] = -(2 * draw(target.heads, _KEY_DIM) - 5).exp()  # Most keep much, and a few nothing.
+    inputs |= {name.removeprefix("channel_"): gates[name] for name in extras}
     if levelled:
         inputs["level_scales"] = draw(target.heads, _LEVELS).sigmoid()
     do = draw(target.heads, _VALUE_DIM)[:, :-1].to(target.dtype)

@@ -53,6 +53,7 @@ def decode(call, **options):
     [
         ("gated", {"normalize": True, "dtype": torch.bfloat16}),
         ("log_gated_delta", {"qk_l2norm": True, "L": 4, "dtype": torch.float16}),
+        ("kda", {"qk_l2norm": True, "dtype": torch.bfloat16}),
         ("linear", {"K": 1, "qk_l2norm": True}),
     ],
 )

@@ -159,7 +159,7 @@ def test_precision(ranks, variant, dtype):
 @pytest.mark.parametrize(
     ("variant", "options"),
     [
-        *((variant, {}) for variant in ("linear", "delta", *GATED)),
+        *((variant, {}) for variant in ("linear", "delta", *GATED, "gla", "log_kda")),
         ("gated", {"normalize": True}),
         ("linear", {"causal": False, "normalize": True}),
         ("log_gated_delta", {"qk_l2norm": True, "dtype": torch.bfloat16}),

@@ -21,6 +21,7 @@ packed = {"packed": [100, 0, 9], "seen": [77, 5, 0], "qk_l2norm": True}
 for variant in GATED:
     check(make_call(variant, **packed), "triton", segment=2, chunk_size=64)
 check(make_call("gated", K=80, T=70, seen=0, normalize=True), "triton", chunk_size=128)
+check(make_call("kda", T=9, qk_l2norm=True), "triton")
 check(make_call("linear", causal=False, normalize=True), "triton")
 
 for variant, options in (("gated", {"normalize": True}), ("log_gated_delta", {})):

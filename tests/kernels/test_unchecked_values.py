@@ -53,7 +53,7 @@ def test_boundaries_out_of_order_and_out_of_range(variant):
     both_passes(variant, [200, 2**32 + 5, -LARGEST, LARGEST])
 
 
-@pytest.mark.parametrize("variant", GATED)
+@pytest.mark.parametrize("variant", [*GATED, "log_kda"])
 def test_negative_and_huge_lengths(variant):
     both_passes(variant, [130, 125, -3, 2**31], [LARGEST, -LARGEST, 2**62 - 1], tokens=130)
 

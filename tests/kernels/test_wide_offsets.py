@@ -22,6 +22,7 @@ CALLS = {
     "log_gated": Training("log_gated", VAST, states=True),
     "gated_delta": Training("gated_delta", VAST, states=True),
     "log_gated_delta": Training("log_gated_delta", VAST, states=True),
+    "log_kda": Training("log_kda", VAST._replace(G=4, K=32), states=True, qk_l2norm=True),
     "bidirectional": Training("linear", VAST, causal=False),
     "long_row": Training("log_gated", LONG_ROW),
     "decode": Decode("log_gated_delta", VAST._replace(B=2**24)),
@@ -40,7 +41,7 @@ def test_no_offset_wraps_in_inputs_scratch_or_outputs(name):
     assert log
 
 
-@pytest.mark.parametrize("variant", ["log_gated", "log_gated_delta"])
+@pytest.mark.parametrize("variant", ["log_gated", "log_gated_delta", "gla"])
 @pytest.mark.parametrize(
     ("axis", "shape"),
     [(0, {"B": 3, "T": 5}), (1, {"T": 200}), (2, {"T": 5, "G": 3, "H": 3})],

@@ -64,12 +64,12 @@ def test_the_forms_of_the_reference_agree(variant):
 @pytest.mark.parametrize("dtype", DTYPES)
 @every_variant
 def test_channels_at_zero_fast_and_infinite_gates_share_a_head(variant, dtype, backend, device):
-    call = with_extreme_channels(make_call(variant, device, T=140, H=2, seen=5, dtype=DTYPES[dtype]))
+    call = with_extreme_channels(make_call(variant, device, T=70, seen=5, dtype=DTYPES[dtype]))
     got = check(call, backend, chunk_size=64)
     assert not got["dg"][..., 2::4].any()
 
 
-@pytest.mark.parametrize("gate", [-4, -25])
+@pytest.mark.parametrize("gate", [-4, -25, -60])
 @pytest.mark.parametrize("variant", ["gla", "log_kda"])
 def test_the_gates_gradient_when_every_channel_is_fast(variant, gate, backend, device):
     call = make_call(variant, device, dtype=torch.bfloat16)
@@ -91,9 +91,10 @@ def test_gates_above_zero(variant, backend, device):
     check(call, backend, chunk_size=64)
 
 
-def test_a_slow_steady_gate_gathers_no_rounding(backend, device):
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_a_slow_steady_gate_gathers_no_rounding(dtype, backend, device):
     """exp(g) is off by 3e-8 in fp32, which as a factor on each of these tokens would add up to 6e-5."""
-    call = make_call("gla", device, T=2048, K=4, V=4, seen=0)
+    call = make_call("gla", device, T=2048, K=4, V=4, seen=0, dtype=DTYPES[dtype])
     call["g"].fill_(-1.5 * 2**-24)
     call["v"].zero_()
     _, state = attend(call, backend=backend, output_final_state=True)
@@ -102,7 +103,7 @@ def test_a_slow_steady_gate_gathers_no_rounding(backend, device):
 
 @pytest.mark.parametrize("variant", ["gated", "gated_delta", "log_gated", "log_gated_delta"])
 def test_equal_channels_give_the_scalar_gates_result(variant, backend, device):
-    call = make_call(variant, device, G=2, H=4, seen=3)
+    call = make_call(variant, device, H=2, seen=3)
     call["g"] *= 20
     grads = cotangents(call)
     got = run(call | {"g": call["g"][..., None].expand(-1, -1, -1, 16)}, grads, backend=backend)
@@ -118,6 +119,8 @@ def test_equal_channels_give_the_scalar_gates_result(variant, backend, device):
         ("kda", {"qk_l2norm": True, "scale": 1, "G": 2, "H": 6, "B": 2, "T": 20}),
         ("log_gla", {"qk_l2norm": True, "L": 1}),
         ("log_kda", {"K": 96, "V": 24, "L": 3}),
+        ("kda", {"K": 200, "T": 20, "qk_l2norm": True, "dtype": torch.float16}),
+        ("kda", {"K": 4, "T": 40, "dtype": torch.bfloat16}),
         ("log_kda", {"T": 1, "seen": 7}),
     ],
     ids=str,
@@ -126,7 +129,28 @@ def test_options(variant, options, backend, device):
     check(make_call(variant, device, **options), backend, chunk_size=64)
 
 
-@every_variant
+def test_normalized_values_with_a_large_mean(backend, device):
+    """dq and dg are then small differences of large sums."""
+    call = make_call("gla", device, T=140, normalize=True, dtype=torch.bfloat16)
+    call["v"] += 5
+    check(call, backend)
+
+
+def test_beta_of_exactly_zero_one_and_two(backend, device):
+    call = make_call("kda", device, T=40, K=32, seen=0)
+    call["beta"][0, :, 0] = torch.arange(40, device=device) % 3
+    check(call, backend)
+
+
+@pytest.mark.parametrize(("dtype", "limit"), [("fp32", 1e-3), ("bf16", 5e-2)])
+def test_one_key_written_again_and_again(dtype, limit, backend, device):
+    call = make_call("kda", device, K=32, dtype=DTYPES[dtype])
+    call["k"][:], call["beta"][:] = call["k"][:, :1].clone(), 1
+    want, _ = attend(in_fp64(call), reference, form="recurrent")
+    assert_close(attend(call, backend=backend)[0], want, limit)
+
+
+@pytest.mark.parametrize("variant", ["gla", "log_kda"])
 def test_packed_sequences_continue_at_any_token(variant, backend, device):
     call = make_call(variant, device, L=11, packed=[100, 0, 1, 2, 66], seen=[200, 7, 256, 1023, 1])
     check(call, backend, segment=2, chunk_size=64)

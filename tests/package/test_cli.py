@@ -76,8 +76,10 @@ def test_check_fails_on_one_wrong_gradient(capsys, monkeypatch, factor):
     monkeypatch.setattr(_torch_path, "backward", wrong)
     assert main(["check", "--backend", "torch"]) == 1
     rows = [line for line in capsys.readouterr().out.splitlines() if re.search(r"\de-\d", line)]
-    assert len(rows) >= 16
-    assert all(("FAILED" in row) == ("DeltaNet" in row) for row in rows if row.startswith("  "))
+    assert len(rows) >= 24
+    assert all(
+        ("FAILED" in row) == ("DeltaNet" in row or "KDA" in row) for row in rows if row.startswith("  ")
+    )
 
 
 @pytest.mark.skipif(torch.backends.mps.is_built(), reason="needs a torch in which MPS fails")

@@ -19,7 +19,19 @@ import triton.language as tl
 
 from ..launch import constant
 from ..shared.tiles import dot
-from .strips import CHANNELS, as_product, flip, LOG_STRIP, STRIP, STRIPS, along, ones_where, pick, tokens, widened
+from .strips import (
+    CHANNELS,
+    LOG_STRIP,
+    STRIP,
+    STRIPS,
+    along,
+    as_product,
+    flip,
+    ones_where,
+    pick,
+    tokens,
+    widened,
+)
 
 FROM_START, TO_END = constant(6), constant(7)
 LOG2_E = constant(1.4426950408889634)
@@ -46,7 +58,9 @@ def split_gates(g: tl.tensor, spec: tl.constexpr, FLIPPED: tl.constexpr) -> Gate
     else:  # In fp16 the low part of a tiny gate underflows, and here that would add up from tile to tile.
         sums = tl.sum(widened(high, FLIPPED) + widened(low.to(tl.bfloat16), FLIPPED), TOKEN_AXIS)
 
-    twice = tl.reshape(tl.broadcast_to(sums[None, :, None, :], (2, STRIPS, 2, CHANNELS)), (1, STRIP, CHANNELS))
+    twice = tl.reshape(
+        tl.broadcast_to(sums[None, :, None, :], (2, STRIPS, 2, CHANNELS)), (1, STRIP, CHANNELS)
+    )
     place = along(tl.arange(0, STRIP), TOKEN_AXIS)
     twice = tl.where(place < 2 * STRIPS, flip(twice) if FLIPPED else twice, as_product(tl.zeros_like(gates)))
     parts = tl.where(place % 2 == 0, twice, twice - twice.to(tl.float16).to(tl.float32))

@@ -10,7 +10,7 @@ from ..buffers import Gradients, Inputs, Prepared
 from ..call import Call, Packing, Rows, kernel, rows
 from ..prepared.tiles import prepared_rows
 from ..shared.positions import LOG_TILE, TILE, Sequence, locate, split
-from ..shared.tiles import as_operand, dot, group_of, load_tile, row_pointers, store_tile, tile_at
+from ..shared.tiles import as_operand, dot, group_of, load_tile, store_tile, tile_at
 from .decays import FROM_START, TO_END, add_gate_gradient, decays, is_newer, split_gates
 from .prepare import Intermediates
 from .solve_gradient import solve_gradient
@@ -36,29 +36,23 @@ def _load(
 
 
 @triton.jit
-def _load_weights(square: tl.tensor, RUN: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tensor:
-    """[STRIPS, RUN, STRIP]: each token's row of a square, or of its transpose, as far as its run goes."""
-    other, token = tokens(1, RUN), tokens(2)
-    return tl.load(square + (other * TILE + token if TRANSPOSED else token * TILE + other))
+def _load_weights(dpairs: tl.tensor, spec: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tuple:
+    """For each span [STRIPS, run, STRIP]: each token's row, or column, in the other half of its run."""
+    by_span = ()
+    for span in tl.static_range(LOG_TILE):
+        other, token = tokens(1, max(STRIP, 2 << span)), tokens(2)
+        row, column = dpairs + (token * TILE + other), dpairs + (other * TILE + token)
+        weights = tl.load(column if TRANSPOSED else row)
+        if not spec.delta:  # The pairs were symmetric, and only the lower triangle has their gradient.
+            weights = tl.where(token > other, weights, tl.load(column))
+        by_span += (tl.where((token >> span) ^ 1 == other >> span, weights, 0.0).to(weights.dtype),)
+    return by_span
 
 
 @triton.jit
 def _weighted(x: tl.tensor, weights: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """For each token, the sum of x over its run by those weights."""
     return dot(flip(runs(flip(as_operand(x, spec)), weights.shape[1])), weights, None, spec)
-
-
-@triton.jit
-def _by_span(dpairs: tl.tensor, spec: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tuple:
-    """For each span, the weights between the two halves of each run."""
-    by_span = ()
-    for span in tl.static_range(LOG_TILE):
-        weights = _load_weights(dpairs, max(STRIP, 2 << span), TRANSPOSED)
-        other, token = tokens(1, weights.shape[1]), tokens(2)
-        if not spec.delta:  # dA₀ᵀ takes the place of dMᵀ.
-            weights = tl.where(token > other, weights, _load_weights(dpairs, weights.shape[1], True))
-        by_span += (tl.where((token >> span) ^ 1 == other >> span, weights, 0.0).to(weights.dtype),)
-    return by_span
 
 
 @triton.jit
@@ -76,9 +70,7 @@ def channel_gradient_kernel(
     q: Rows,
     k: Rows,
     g: Rows,
-    beta_rows: Rows,
-    scores: tl.tensor,
-    kept: Intermediates,
+    tile_units: tl.tensor,
     dprepared: Prepared,
     dq_rows: Rows,
     dk_rows: Rows,
@@ -96,15 +88,9 @@ def channel_gradient_kernel(
     group = group_of(h, spec)
     dpairs = tile_at(dprepared.scores, seq, h, start, TILE * TILE, spec)
     ddiagonal = tl.load(dpairs + tokens(2) * (TILE + 1)).to(tl.float32)
-    by_row = _by_span(dpairs, spec, False)
-    if spec.delta:
-        by_column = _by_span(dpairs, spec, True)
-        removing = _load_weights(tile_at(scores, seq, h, start, TILE * TILE, spec), TILE, True)
-        inverse = _load_weights(tile_at(kept.inverse, seq, h, start, TILE * TILE, spec), TILE, False)
-        pointers, exists = row_pointers(beta_rows, seq, h, start, tokens(2))
-        beta = tl.load(pointers, mask=exists, other=0.0).to(tl.float32)
+    by_row, by_column = _load_weights(dpairs, spec, False), _load_weights(dpairs, spec, True)
     if spec.qk_l2norm:
-        units = tile_at(kept.units, seq, h, start, 2 * TILE, spec)
+        units = tile_at(tile_units, seq, h, start, 2 * TILE, spec)
         query_unit, key_unit = tl.load(units + tokens(2)), tl.load(units + TILE + tokens(2))
 
     for column in range(0, spec.K, CHANNELS):
@@ -117,8 +103,6 @@ def channel_gradient_kernel(
             query, key = query * query_unit, key * key_unit
         dqueries = _load(prepared_rows(dprepared.queries, spec), seq, h, start, column, spec)
         ddecayed_keys = _load(prepared_rows(dprepared.writes, spec), seq, h, start, column, spec)
-        if spec.delta:
-            ddecayed_keys = _weighted(ddecayed_keys, inverse, spec) * beta
 
         # Each `dlog` is the gradient of the logarithm of a decay.
         dg = tl.zeros((STRIPS, CHANNELS, STRIP), tl.float32)
@@ -129,8 +113,7 @@ def channel_gradient_kernel(
         dq = from_start * dqueries
         dlog = query * dq
         if spec.delta:
-            derases = _load(prepared_rows(dprepared.erases, spec), seq, h, start, column, spec)
-            dkey = from_start * (derases - _weighted(dqueries, removing, spec))
+            dkey = from_start * _load(prepared_rows(dprepared.erases, spec), seq, h, start, column, spec)
             dk += dkey
             dlog += key * dkey
         dg, dsums = add_gate_gradient(dg, dsums, dlog, FROM_START, spec)
@@ -168,20 +151,15 @@ def prepare_gradient(
 ) -> None:
     """Fills dq, dk, dg and dbeta."""
     if x.beta is not None:
-        dpairs = solve_gradient(
-            call, beta=x.beta, prepared=prepared, kept=kept, dprepared=dprepared, dbeta=out.beta
-        )
-        dprepared = dprepared._replace(scores=dpairs)
+        solve_gradient(call, beta=x.beta, prepared=prepared, kept=kept, dprepared=dprepared, dbeta=out.beta)
     call.launch(
         channel_gradient_kernel,
         call.tiles * call.problem.H,
-        strip_tuning(call, stages=2 if call.problem.delta else 3),
+        strip_tuning(call),
         q=rows(x.q),
         k=rows(x.k),
         g=rows(x.g),
-        beta_rows=rows(x.beta),
-        scores=prepared.scores if call.problem.delta else None,
-        kept=kept._replace(pairs=None, decayed_keys=None),
+        tile_units=kept.units,
         dprepared=dprepared,
         dq_rows=rows(out.q),
         dk_rows=rows(out.k),

@@ -13,7 +13,19 @@ from ..prepared.tiles import empty_prepared, load_prepared, store_prepared
 from ..shared.positions import LOG_TILE, TILE, Sequence, locate, split
 from ..shared.tiles import as_operand, dot, group_of, load_scalars, load_square, store_square, tile_at
 from .decays import FROM_START, TO_END, decays, is_newer, split_gates
-from .strips import CHANNELS, STRIP, STRIPS, as_product, tokens, flip, load_strips, runs, strip_tuning, whole, widened
+from .strips import (
+    CHANNELS,
+    STRIP,
+    STRIPS,
+    as_product,
+    flip,
+    load_strips,
+    runs,
+    strip_tuning,
+    tokens,
+    whole,
+    widened,
+)
 
 
 class Intermediates(NamedTuple):
@@ -39,9 +51,13 @@ def _merged(products: tl.tuple, diagonal: tl.tensor) -> tl.tensor:
     """[TILE, TILE]: each pair of tokens from the product of the span that parts them."""
     pairs = diagonal
     for span in tl.static_range(LOG_TILE):
-        repeated = tl.broadcast_to(pairs[:, :, None, :], (STRIPS, STRIP, products[span].shape[2] // pairs.shape[2], pairs.shape[2]))
+        repeated = tl.broadcast_to(
+            pairs[:, :, None, :], (STRIPS, STRIP, products[span].shape[2] // pairs.shape[2], pairs.shape[2])
+        )
         same_half = tokens(1) >> span == tokens(2, products[span].shape[2]) >> span
-        pairs = tl.where(same_half, tl.reshape(repeated, (STRIPS, STRIP, products[span].shape[2])), products[span])
+        pairs = tl.where(
+            same_half, tl.reshape(repeated, (STRIPS, STRIP, products[span].shape[2])), products[span]
+        )
     return whole(as_product(pairs))
 
 
@@ -158,7 +174,7 @@ def prepare(call: Call, x: Inputs, *, for_backward: bool) -> tuple[Prepared, Int
     call.launch(
         channel_prepare_kernel,
         call.tiles * problem.H,
-        strip_tuning(call, stages=3),
+        strip_tuning(call),
         q=rows(x.q),
         k=rows(x.k),
         g=rows(x.g),

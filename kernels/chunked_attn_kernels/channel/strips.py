@@ -17,9 +17,9 @@ STRIPS, STRIP, LOG_STRIP = constant(4), constant(16), constant(4)
 CHANNELS = constant(32)
 
 
-def strip_tuning(call: Call, *, stages: int) -> Tuning:
+def strip_tuning(call: Call) -> Tuning:
     """One warp for each strip, in fp32 too."""
-    return call.plan.tuning(stages=stages, tight_stages=2)._replace(warps=4)
+    return call.plan.tuning(stages=3, tight_stages=2)._replace(warps=4)
 
 
 @triton.jit
