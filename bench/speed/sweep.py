@@ -20,7 +20,7 @@ from .case import Job
 from .operators import Operator
 
 LAUNCHES = [f"warps={warps},stages={stages}" for warps in (4, 8) for stages in (1, 2, 3)]
-SEGMENTS = [f"segment_chunks={chunks}" for chunks in (2, 4)]
+SEGMENTS = [f"segment_chunks={chunks}" for chunks in (2, 4, 8)]
 NO_SCAN = "max_scan_width=0"
 HEAD_BLOCKS = [f"max_head_block={heads}" for heads in (4, 8, 24)]
 Launches = list[tuple[str, Callable[[], float]]]

@@ -36,7 +36,10 @@ def _nearest_chunk(first: int) -> Callable[[bool, Tensors, Named], Named]:
 
 def _past_one_segment(options: Named) -> int:
     """So that the carry between segments and a ragged last chunk both run."""
-    return (machine.kernels().current_settings().segment_chunks + 1) * options["chunk_size"] + 19
+    kernels = machine.kernels()
+    return ((kernels.current_settings().segment_chunks or kernels.MOST_CHUNKS) + 1) * options[
+        "chunk_size"
+    ] + 19
 
 
 def _condition_inputs(probe: Named, options: Named, state: Tensor | None, length: int) -> None:

@@ -7,10 +7,12 @@ from .attention import backward, empty_kept, forward, forward_with_cuts
 from .decoding.step import decode
 from .decoding.steps import decode_steps
 from .launch import INTERPRETED, intercepted
+from .plan import MOST_CHUNKS
 from .settings import current_settings, override, restored, written_settings
 
 __all__ = [
     "INTERPRETED",
+    "MOST_CHUNKS",
     "backward",
     "current_settings",
     "decode",

@@ -15,6 +15,7 @@ from .launch import cdiv, compile_time, power_of_2
 from .settings import Settings, Tuning
 
 TILE = 64  # Tokens that a program handles at a time: the height of a Hopper tensor-core instruction.
+MOST_CHUNKS = 16  # In a segment.
 
 
 class Problem(NamedTuple):
@@ -91,6 +92,7 @@ class Plan(NamedTuple):
     route: Route
     tiling: Tiling
     spec: Any
+    chunk_size: int  # As asked for.
     shared_memory: int  # Bytes that one program may use.
 
     def tuning(self, *, warps: int = 4, stages: int = 1, tight_stages: int = 1) -> Tuning:
@@ -142,10 +144,15 @@ def _block_width(size: int, fp32: bool) -> int:
     return 128 if (size % 128 == 0 or 64 < size < 128) and not fp32 else 64
 
 
+def _segment_chunks(problem: Problem, route: Route) -> int:
+    """A longer segment halves the carry's work, but also the scan's programs: it needs many heads."""
+    return MOST_CHUNKS if route is Route.DECAY_SCAN and problem.H * cdiv(problem.V, TILE) >= 32 else 8
+
+
 def _tiling(problem: Problem, route: Route, chunk_size: int, settings: Settings) -> Tiling:
     K, V, fp32 = problem.K, problem.V, problem.fp32_operands
     VS = V + problem.normalize
-    segment = chunk_size * settings.segment_chunks
+    segment = chunk_size * (settings.segment_chunks or _segment_chunks(problem, route))
     BK = _block_width(K, fp32)
     prepared = route in (Route.PREPARED_SCAN, Route.PREPARED_TREE)
     sweeps = prepared or route is Route.DELTA_SCAN
@@ -196,4 +203,6 @@ def make_plan(problem: Problem, chunk_size: int, settings: Settings, device: tor
     route = _route(problem, settings)
     tiling = _tiling(problem, route, chunk_size, settings)
     shared_memory = settings.shared_memory or _shared_memory(device)
-    return Plan(problem, route, tiling, compile_time(Spec(route.value, *problem, *tiling)), shared_memory)
+    return Plan(
+        problem, route, tiling, compile_time(Spec(route.value, *problem, *tiling)), chunk_size, shared_memory
+    )

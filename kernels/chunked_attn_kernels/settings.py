@@ -14,7 +14,7 @@ class Tuning(NamedTuple):
 
 
 class Settings(NamedTuple):
-    segment_chunks: int = 8  # Chunks between two stops of the serial carry: 2, 4 or 8.
+    segment_chunks: int | None = None  # Chunks in a segment, in place of the plan's choice: 2, 4 or 8.
     max_scan_width: int = 128  # Rows of a flat state that fit in one program's registers; half that in fp32.
     max_head_block: int = 16  # Heads of a group that one program takes, to share q kᵀ or to sum dq and dk.
     shared_memory: int | None = None  # Bytes that a program may use, in place of the device's own limit.

@@ -50,7 +50,7 @@ def strided(x):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_at_most_half_the_bytes_of_q_k_and_v(shape, variant):
     *inputs, _, _ = Training(variant, shape).inputs().values()
-    with kernels.override(segment_chunks=8):
+    with kernels.override(segment_chunks=None):
         kept = kernels.empty_kept(*inputs, causal=True, normalize=False, qk_l2norm=True, chunk_size=128)
     assert kept.nbytes <= sum(x.nbytes for x in inputs[:3]) / 2
 

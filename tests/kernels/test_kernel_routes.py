@@ -11,7 +11,7 @@ triton = pytest.importorskip("triton")
 
 import triton.language as tl  # noqa: E402
 
-from chunked_attn_kernels import intercepted, override  # noqa: E402
+from chunked_attn_kernels import MOST_CHUNKS, intercepted, override  # noqa: E402
 from chunked_attn_kernels.delta.solve import invert  # noqa: E402
 from chunked_attn_kernels.launch import compile_time, launch_through_triton  # noqa: E402
 
@@ -19,7 +19,7 @@ from chunked_attn_kernels.launch import compile_time, launch_through_triton  # n
 ROUTES = {
     "decay_scan": (
         "gate_sums segment_totals final_writes carry scan",
-        "link_gradients carry_gradient scan scan scan gate_gradient",
+        "link_gradients carry_gradient scan reverse_scan gate_gradient",
     ),
     "decay_mixed": (
         "gate_sums segment_totals final_writes carry scan",
@@ -103,6 +103,12 @@ def test_nodes_shared_by_a_block_of_heads(variant, options, device):
     call = make_call(variant, device, H=2, packed=[300, 0, 30], seen=[100, 5, 170], **options)
     _, names = checked(call, segment=2)
     assert "score_gradient" in names
+
+
+def test_scan_through_its_longest_segments(device):
+    """Many heads get them by themselves."""
+    call = make_call("gated", device, T=2 * 1024 + 70, seen=0)
+    assert checked(call, segment=MOST_CHUNKS)[0] == {"decay_scan"}
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])

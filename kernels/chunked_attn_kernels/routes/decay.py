@@ -15,7 +15,7 @@ from ..keeping import Group
 from ..launch import Buffer
 from ..plan import Route
 from ..rowwise.quotient_gradient import quotient_gradient
-from ..scan.scan import scan_dk, scan_dq, scan_dv, scan_output
+from ..scan.scan import scan_dk_dv, scan_dq, scan_output
 from ..states.build_nodes import build_nodes
 from ..states.carry import carry, carry_gradient
 from ..states.chunk_gradients import chunk_gradients
@@ -100,8 +100,7 @@ def scan_backward(call: Call, x: Inputs, upstream: Upstream, out: Gradients) -> 
     carry_gradient(call, dfinal=upstream.dfinal, sums=sums, dbuckets=dbuckets, dinitial=out.initial)
     dg_parts = empty_dg_parts(call)
     states = scan_dq(call, x, do=do, sums=sums, buckets=buckets, dq=out.q, dg_parts=dg_parts)
-    scan_dk(call, x, do=do, sums=sums, dbuckets=dbuckets, states=states, dk=out.k, dg_parts=dg_parts)
-    scan_dv(call, x, do=do, sums=sums, dbuckets=dbuckets, dv=out.v)
+    scan_dk_dv(call, x, do=do, sums=sums, dbuckets=dbuckets, states=states, out=out, dg_parts=dg_parts)
     gate_gradient(call, g=x.g, dg_parts=dg_parts, dg=out.g)
 
 

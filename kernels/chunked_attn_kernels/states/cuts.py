@@ -167,8 +167,7 @@ def pieces(call: Call, x: Inputs, *, counts: Buffer, buckets: Buckets, out: Buff
 def _batch(call: Call, count: int, room: int) -> Call:
     schedule, levels = call.schedule, call.problem.levels
     problem = call.problem._replace(packed=True, offset=levels, initial=True, final=True)
-    chunk_size = call.tiling.SEGMENT // schedule.settings.segment_chunks
-    plan = make_plan(problem, chunk_size, schedule.settings, schedule.device)
+    plan = make_plan(problem, call.plan.chunk_size, schedule.settings, schedule.device)
     packing = Packing(
         cu_seqlens=schedule.empty(count + 1, dtype=torch.int32),
         lengths=schedule.empty(count, dtype=torch.int64) if levels else None,

@@ -66,11 +66,11 @@ def query_key_gradient_kernel(
         h = head_block * spec.HB + member
         by_level = tl.zeros((TILE, spec.LP), tl.float32)
         by_class = tl.zeros((TILE, CLASSES), tl.float32)
-        # The chunk's own pairs go with the first block of K.
+        first_block = tl.zeros((TILE,), tl.int32) == k_block  # The chunk's own pairs go with it.
         by_token = tl.zeros((TILE,), tl.float32)
         if PAIRS and spec.CHUNK > TILE:
             pointers = tokens_at(dscores.with_sibling, seq, h, start, spec)
-            by_token = tl.load(pointers, mask=linked & (k_block == 0), other=0.0)
+            by_token = tl.load(pointers, mask=only_if(first_block, linked), other=0.0)
         if dlevel_scales is not None:
             by_level = add_to_column(by_level, min(LOG_TILE + 1, spec.L - 1), by_token)
             by_token *= level_scale(level_scales, seq, h, start, LOG_TILE + 1, spec)
@@ -82,7 +82,7 @@ def query_key_gradient_kernel(
                 pointers[:, None] + levels, mask=only_if(levels < LEVELS, k_block == 0), other=0.0
             )
         if spec.gated and not REVERSE:
-            by_token += tl.load(tokens_at(dscores.inner, seq, h, start, spec), mask=k_block == 0, other=0.0)
+            by_token += tl.load(tokens_at(dscores.inner, seq, h, start, spec), mask=first_block, other=0.0)
 
         for v_block in range(spec.NS):
             if REVERSE:
