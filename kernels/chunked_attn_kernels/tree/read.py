@@ -1,4 +1,4 @@
-"""The output of a tile: its links, plus the masked product inside its chunk.
+"""The output of a tile: the masked product inside its chunk, plus its links.
 
 A program takes a block of heads that share q kᵀ. In REVERSE the same kernel gives dv, with k in the place
 of q, q in that of k, and do in that of v. The links are then gradients.
@@ -97,10 +97,10 @@ def read_kernel(
     if spec.NK == 1:
         own = load_keys(x, seq, group, start, 0, spec)
     if spec.causal:
-        products = key_products(
-            y if FLIPPED else x, group, start, x if FLIPPED else y, group, start, seq, spec
-        )
-        products *= scale
+        if FLIPPED:
+            products = key_products(y, group, start, x, group, start, seq, spec) * scale
+        else:
+            products = key_products(x, group, start, y, group, start, seq, spec) * scale
         if spec.CHUNK > TILE:
             other, linked = sibling(seq, start, REVERSE)
             other = tl.where(linked, other, start)
@@ -115,6 +115,15 @@ def read_kernel(
             tile = load_tile(values, seq, h, start, column, spec.BV, spec.V)
             scores = decayed(products, sums, seq, h, start, spec, BY_COLUMN)
             scores = as_operand(scaled(scores, level_scales, seq, h, start, spec, BY_COLUMN), spec)
+            if spec.CHUNK > TILE and linked:
+                factor = level_scale(level_scales, seq, h, start | TILE, LOG_TILE + 1, spec)
+                far = across_tiles(across, sums, seq, h, start, spec, REVERSE) * as_reader(factor, REVERSE)
+                far_tile = load_tile(values, seq, h, other, column, spec.BV, spec.V)
+                acc, row_sums = mix(far, far_tile, acc, row_sums, spec)
+            if FLIPPED:
+                acc += tl.trans(dot(tl.trans(tile), scores, None, spec))
+            else:
+                acc, row_sums = mix(scores, tile, acc, row_sums, spec)
 
         for k_block in range(spec.NK):
             keys = own if spec.NK == 1 else load_keys(x, seq, group, start, k_block, spec)
@@ -127,25 +136,11 @@ def read_kernel(
                 if not REVERSE:
                     levels = link_levels(seq, start, link, spec)
                     weights *= scale * level_scale(level_scales, seq, h, start, levels, spec)
-                acc += (
-                    dot(keys, load_block(matrix, k_block, v_block, spec, exists), None, spec)
-                    * weights[:, None]
-                )
+                block = load_block(matrix, k_block, v_block, spec, exists)
+                acc += dot(keys, block, None, spec) * weights[:, None]
                 if denominator is not None:
-                    row_sums += weights * tl.sum(
-                        keys * load_key_sum(matrix, k_block, exists, spec)[None, :], 1
-                    )
-
-        if spec.causal and spec.CHUNK > TILE and linked:
-            far = across_tiles(across, sums, seq, h, start, spec, REVERSE)
-            far *= as_reader(level_scale(level_scales, seq, h, start | TILE, LOG_TILE + 1, spec), REVERSE)
-            acc, row_sums = mix(
-                far, load_tile(values, seq, h, other, column, spec.BV, spec.V), acc, row_sums, spec
-            )
-        if spec.causal and FLIPPED:
-            acc += tl.trans(dot(tl.trans(tile), scores, None, spec))
-        elif spec.causal:
-            acc, row_sums = mix(scores, tile, acc, row_sums, spec)
+                    key_sum = load_key_sum(matrix, k_block, exists, spec)
+                    row_sums += weights * tl.sum(keys * key_sum[None, :], 1)
 
         if denominator is not None:
             acc = divide(acc, row_sums, denominator, seq, h, start, column)
