@@ -100,11 +100,16 @@ def _dump(cubin: bytes, *options: str) -> str:
         return subprocess.run(command, capture_output=True, check=True, text=True, env=environment).stdout
 
 
+def _dot_kind(attributes: str, shape: str, operand: str) -> str:
+    kind = "tf32" if operand == "f32" and "tf32" in attributes else operand
+    return f"batched {kind}" if shape.count("x") == 2 else kind
+
+
 def _read(compiled: Any, log: str, seconds: float) -> Binary:
     dump = _dump(compiled.asm["cubin"], "-res-usage", "-sass")
     usage = {name: int(count) for name, count in re.findall(r"\b(REG|STACK|LOCAL):(\d+)", dump)}
     ir, gpu_ir = compiled.asm["ttir"], compiled.asm["ttgir"]
-    dots = re.findall(r"tt\.dot (.*?) : tensor<[\dx]+x(\w+)>", ir)
+    dots = re.findall(r"tt\.dot (.*?) : tensor<([\dx]+)x(\w+)>", ir)
     return Binary(
         warps=compiled.metadata.num_warps,
         stages=compiled.metadata.num_stages,
@@ -113,7 +118,7 @@ def _read(compiled: Any, log: str, seconds: float) -> Binary:
         shared_memory=compiled.metadata.shared,
         tensor_memory=getattr(compiled.metadata, "tmem_size", 0) or 0,
         instructions=dict(Counter(re.findall(r"\s([A-Z]+MMA)[.\s]", dump))),
-        dots=dict(Counter("tf32" if kind == "f32" and "tf32" in text else kind for text, kind in dots)),
+        dots=dict(Counter(_dot_kind(*dot) for dot in dots)),
         scalar_dots=len(re.findall(r"tt\.dot .*-> tensor<\w+, #blocked", gpu_ir)),
         atomics=len(re.findall(r"tt\.atomic_", ir)),
         warnings=sorted(
@@ -151,9 +156,11 @@ def faults(binary: Binary, target: Target, sixteen_bit: bool) -> list[str]:
         found.append(f"needs {binary.shared_memory} bytes of shared memory, of {target.shared_memory}")
     if binary.tensor_memory > TENSOR_MEMORY_COLUMNS:
         found.append(f"needs {binary.tensor_memory} columns of tensor memory, of {TENSOR_MEMORY_COLUMNS}")
-    if sixteen_bit and binary.dots and target.instruction not in binary.instructions:
-        found.append(f"has matrix products but no {target.instruction}")
-    elif "tf32" in binary.dots and not binary.instructions:
+    # Triton gives batched products Ampere's instruction on every GPU.
+    instruction = "HMMA" if all(kind.startswith("batched") for kind in binary.dots) else target.instruction
+    if sixteen_bit and binary.dots and instruction not in binary.instructions:
+        found.append(f"has matrix products but no {instruction}")
+    elif any(kind.endswith("tf32") for kind in binary.dots) and not binary.instructions:
         found.append("has tf32 products but no tensor-core instruction")
     if binary.atomics:
         found.append("uses atomics")
