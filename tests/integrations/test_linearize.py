@@ -174,6 +174,13 @@ def test_generation_with_a_cache_that_does_not_grow(num_levels):
     assert len(sizes) == 1
 
 
+def test_assisted_decoding_gives_the_greedy_tokens():
+    model, prompt = student(), {"input_ids": random_tokens(1, 6).repeat(1, 2)}
+    want = generate(model, prompt, max_new_tokens=9)[0]
+    for helper in ({"prompt_lookup_num_tokens": 3}, {"assistant_model": student(num_levels=None)}):
+        assert torch.equal(generate(model, prompt, max_new_tokens=9, **helper)[0], want)
+
+
 def test_a_model_packs_with_every_mark_and_under_checkpointing():
     model = student().train()
     for marks in MARKS:
