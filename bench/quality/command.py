@@ -26,6 +26,13 @@ from .presets import PRESETS
 from .task import Task
 
 MOST_PASSES = 4
+LISTS = ("models", "widths", "rates")
+
+
+def _rate(text: str) -> float:
+    if not 0 < (rate := float(text)) <= 1:
+        raise argparse.ArgumentTypeError(f"must be above 0 and at most 1, got {text}")
+    return rate
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -44,8 +51,13 @@ def _parser() -> argparse.ArgumentParser:
         default="cpu",
         help="cpu (the default) suits two cores; paper needs a GPU; tiny is a rehearsal",
     )
-    add("--models", nargs="+", choices=MODELS, default=list(MODELS), metavar="NAME", help=", ".join(MODELS))
-    add("--steps", type=options.count, help="training steps a run, in place of the preset's")
+    change = parser.add_argument_group("in place of the preset's").add_argument
+    change("--models", nargs="+", choices=MODELS, metavar="NAME", help=", ".join(MODELS))
+    change("--steps", type=options.count, help="training steps a run")
+    change("--seeds", type=options.count, help="how many; a finished study can take more")
+    change("--widths", nargs="+", type=options.count, metavar="WIDTH")
+    change("--rates", nargs="+", type=_rate, metavar="RATE", help="of several, validation chooses one")
+    add("--no-controls", action="store_true", help="for sections: only the task itself")
     add("--text", nargs="+", type=Path, default=[], metavar="PATH", help="for position: files and folders")
     add("--device", choices=("cpu", "cuda"), help="default: cuda for the paper preset, else cpu")
     add("--jobs", type=options.count, help="runs at a time (default: one for each core, or one on a GPU)")
@@ -60,7 +72,10 @@ def _folder(arguments: argparse.Namespace, task: str, preset: str) -> Path:
 
 def _task(arguments: argparse.Namespace) -> Task:
     task = PRESETS[arguments.task][arguments.preset]
-    task = replace(task, steps=arguments.steps or task.steps)
+    lists = {name: tuple(dict.fromkeys(getattr(arguments, name) or getattr(task, name))) for name in LISTS}
+    task = replace(task, steps=arguments.steps or task.steps, seeds=arguments.seeds or task.seeds, **lists)
+    if uneven := [width for width in task.widths if width % (2 * task.heads)]:
+        raise Refused(f"a width must be a multiple of {2 * task.heads}, got {uneven[0]}")  # rotary pairs
     if not isinstance(task, Position):
         return task
     text = corpus.load(arguments.text, task.length + 1)
@@ -106,7 +121,7 @@ def _run(arguments: argparse.Namespace) -> int:
         report = study.begin(task, arguments.preset, _machine(device, jobs), folder)
         if report["runs"]:
             print(f"Resuming after {len(report['runs'])} saved runs")
-        failed = study.Study(task, report, folder, device, jobs).run(list(dict.fromkeys(arguments.models)))
+        failed = study.Study(task, report, folder, device, jobs).run(controls=not arguments.no_controls)
     _conclude(report, folder)
     print(f"Saved in {folder / FILE_NAME}")
     if failed:

@@ -1,4 +1,4 @@
-"""The eight models, alike in all but their sequence-mixing layers."""
+"""The models, alike in all but their sequence-mixing layers."""
 
 import math
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ class Model(NamedTuple):
     label: str
     layers: tuple[str, ...]  # repeated to the model's depth
     twin_of: str | None = None  # if it is log-linear
+    wide_keys: bool = False  # K times the number of levels, for the state of a log-linear model
 
 
 MODELS = {
@@ -24,24 +25,37 @@ MODELS = {
     "log-linear": Model("Log-linear", ("LinearAttention",), "linear"),
     "mamba2": Model("Mamba-2", ("Mamba2",)),
     "log-mamba2": Model("Log-Linear Mamba-2", ("Mamba2",), "mamba2"),
+    "wide-mamba2": Model("Mamba-2, equal state", ("Mamba2",), wide_keys=True),
     "gdn": Model("Gated DeltaNet", ("GatedDeltaNet",)),
     "log-gdn": Model("Log-Linear Gated DeltaNet", ("GatedDeltaNet",), "gdn"),
+    "kda": Model("KDA", ("KimiDeltaAttention",)),
+    "log-kda": Model("Log-Linear KDA", ("KimiDeltaAttention",), "kda"),
     "hybrid": Model("Hybrid", ("GatedDeltaNet", "SoftmaxAttention")),
     "softmax": Model("Softmax", ("SoftmaxAttention",)),
 }
 
 
+def with_twin(name: str) -> list[str]:
+    """A model's name, and then its twin's if it has one."""
+    twins = [
+        other for other, model in MODELS.items() if model.twin_of == name or MODELS[name].twin_of == other
+    ]
+    return [name, *twins]
+
+
 def build(task: Task, name: str, width: int, seed: int) -> nn.CausalLM:
-    """Every layer has K = V = width / heads and a convolution of 4 tokens.
+    """Every layer has K = V = width / heads, unless its keys are wide, and a convolution of 4 tokens.
 
     A log-linear model starts as its flat twin of the same seed, with every level weight at 1. A model for
     recall has no feed-forward blocks and ties its embeddings.
     """
     size, model = width // task.heads, MODELS[name]
+    state_size, chunks = size * task.levels if model.wide_keys else size, {"chunk_size": task.chunk_size}
     options: dict[str, dict[str, Any]] = {
-        "LinearAttention": {"feature_map": "identity", "use_short_conv": True},
-        "Mamba2": {"expand": 1, "state_size": size, "n_groups": task.heads, "norm_groups": 1},
-        "GatedDeltaNet": {"head_dim": size, "expand_v": 1},
+        "LinearAttention": {"feature_map": "identity", "use_short_conv": True, **chunks},
+        "Mamba2": {"expand": 1, "state_size": state_size, "n_groups": task.heads, "norm_groups": 1, **chunks},
+        "GatedDeltaNet": {"head_dim": size, "expand_v": 1, **chunks},
+        "KimiDeltaAttention": chunks,
         "SoftmaxAttention": {"use_short_conv": True},
     }
     config = nn.CausalLMConfig(

@@ -7,23 +7,29 @@ import numpy as np
 
 from ..harness.results import Report
 from .models import MODELS
-from .results import Result, recency_gain, results, spread, twins
+from .results import Result, conditions, headline, recency_gain, results, spread, standard_error, twins
 from .task import Array
 
 # A log-linear model has its twin's colour, and a solid line where the twin's is dashed.
 COLOURS = {
     "linear": "#E69F00",
     "mamba2": "#009E73",
+    "wide-mamba2": "#777777",
     "gdn": "#0072B2",
+    "kda": "#56B4E9",
     "hybrid": "#CC79A7",
     "softmax": "#D55E00",
 }
 
 
+def _colour(result: Result) -> str:
+    return COLOURS[MODELS[result.model].twin_of or result.model]
+
+
 def _line(axes: Any, result: Result, scores: Array, x: Any = None) -> None:
     """The mean over seeds, in a band of one standard deviation."""
     flat = any(model.twin_of == result.model for model in MODELS.values())
-    colour = COLOURS[MODELS[result.model].twin_of or result.model]
+    colour = _colour(result)
     x, mean, deviation = range(scores.shape[1]) if x is None else x, scores.mean(0), spread(scores)
     axes.fill_between(x, mean - deviation, mean + deviation, color=colour, alpha=0.15, linewidth=0)
     axes.plot(x, mean, "--" if flat else "-", color=colour, marker="o", markersize=3, label=result.label)
@@ -54,13 +60,52 @@ def _heat(axes: Any, values: Array, columns: list[Any], rows: list[Any], form: s
     return image
 
 
+def _named(result: Result, found: list[Result]) -> str:
+    return result.label + (f", width {result.width}" if len({x.width for x in found}) > 1 else "")
+
+
+def _sections(figure: Any, report: Report, found: list[Result]) -> None:
+    figure.set_size_inches(11, 1.2 + 0.4 * len(found))
+    titles, names = conditions(report), [_named(result, found) for result in found]
+    panels = figure.subplots(1, len(titles), sharex=True, sharey=True)
+    for axes, (control, title) in zip(panels, titles.items(), strict=True):
+        for result in results(report, control):
+            if (name := _named(result, found)) in names:
+                row, scores = names.index(name), headline(report).of(result)
+                axes.barh(
+                    row,
+                    scores.mean(),
+                    color=_colour(result),
+                    alpha=1 if MODELS[result.model].twin_of else 0.45,
+                )
+                axes.plot(scores, [row] * len(scores), ".", color="black")
+        axes.axvline(100 * report["blind"]["accuracy"], linestyle=":", color="black")
+        axes.set(title=title, xlim=(0, 102), ylim=(len(found) - 0.5, -0.5))
+    panels[0].set_yticks(range(len(found)), names)
+    figure.supxlabel("accuracy, % (a dot for each seed; the dotted line is the blind guess)", fontsize=10)
+
+
+def _gains(axes: Any, report: Report, found: list[Result]) -> None:
+    """A dot for each seed, beside their mean with its standard error."""
+    pairs = twins(found)
+    for row, pair in enumerate(pairs):
+        gain, colour = headline(report).gain(pair), _colour(pair.log)
+        axes.plot(gain, [row + 0.15] * len(gain), ".", color=colour)
+        axes.errorbar(gain.mean(), row, xerr=standard_error(gain), fmt="s", color=colour, capsize=4)
+    axes.axvline(0, color="grey", linewidth=0.8)
+    axes.set_yticks(range(len(pairs)), [_named(pair.flat, found) for pair in pairs])
+    axes.set(title="log-linear less flat, seed by seed", xlabel="points", ylim=(len(pairs) - 0.5, -0.5))
+
+
 def _mqar(figure: Any, report: Report, found: list[Result]) -> None:
     figure.set_size_inches(11, 4.2)
-    widths = report["settings"]["widths"]
-    panels = figure.subplots(1, len(widths), sharey=True, squeeze=False)[0]
-    for axes, width in zip(panels, widths, strict=True):
+    widths, paired = report["settings"]["widths"], bool(report.get("paired") and twins(found))
+    panels = figure.subplots(1, len(widths) + paired, squeeze=False)[0]
+    for axes, width in zip(panels, widths, strict=False):
         _accuracy(axes, report, [x for x in found if x.width == width], "accuracy", report["axes"]["pairs"])
         axes.set(title=f"width {width}", xlabel="key-value pairs")
+    if paired:
+        _gains(panels[-1], report, found)
     panels[0].set_ylabel("accuracy, %")
     _legend(figure, panels[0])
 
@@ -105,9 +150,7 @@ def _position(figure: Any, report: Report, found: list[Result]) -> None:
 def _weights(axes: Any, log: Result, levels: list[int]) -> None:
     """Every seed and layer on its own: a mean would mix the layer that recalls with those that do not."""
     weights = log.scores("weights")[..., levels]
-    axes.plot(
-        levels, weights.reshape(-1, len(levels)).T, color=COLOURS[MODELS[log.model].twin_of or log.model]
-    )
+    axes.plot(levels, weights.reshape(-1, len(levels)).T, color=_colour(log))
     axes.set(title=log.label, xticks=levels, ylim=(0, 3))
 
 
@@ -135,7 +178,13 @@ def _recency(figure: Any, report: Report, found: list[Result]) -> None:
         gains.set_xlabel("Fenwick level")
 
 
-PICTURES = {"mqar": _mqar, "needle": _needle, "position": _position, "recency": _recency}
+PICTURES = {
+    "sections": _sections,
+    "mqar": _mqar,
+    "needle": _needle,
+    "position": _position,
+    "recency": _recency,
+}
 
 
 def draw(report: Report, folder: Path) -> Path | None:
@@ -146,6 +195,8 @@ def draw(report: Report, folder: Path) -> Path | None:
         return None
     figure = Figure(layout="constrained")
     PICTURES[report["task"]](figure, report, found)
+    if not report.get("paired"):
+        figure.suptitle("Unpaired: each model at its own learning rate", fontsize=9, color="grey")
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"quality-{report['task']}.png"
     figure.savefig(path, dpi=100)

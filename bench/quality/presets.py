@@ -1,11 +1,12 @@
-"""The sizes of each task. `cpu` has been run; `paper` has the paper's lengths and widths, and has not."""
+"""The sizes of each task. `cpu` has been run; `paper`, for a GPU, has not."""
 
 from dataclasses import replace
 from typing import Any
 
 from .position import Position
 from .recall import MQAR, Needle, Recency
-from .task import Task
+from .sections import Sections
+from .task import TWINS, Task
 
 RATES = (3e-3, 1e-2, 3e-2)
 TINY: dict[str, Any] = {
@@ -17,21 +18,50 @@ TINY: dict[str, Any] = {
     "samples": 8,
 }
 
-_MQAR = MQAR(
+_SECTIONS = Sections(
     length=256,
-    pairs=(4, 8, 16, 32, 64),
-    symbols=64,
-    widths=(16, 32, 64),
+    per_stretch=16,
+    symbols=48,
+    widths=(16,),
     steps=600,
     batch=8,
-    rates=RATES,
+    rates=(0.01,),
     samples=256,
+    models=("mamba2", "log-mamba2", "wide-mamba2", "kda", "log-kda"),
 )
+_MQAR: dict[str, Any] = {"length": 256, "pairs": (4, 8, 16, 32, 64)}
+NARROW_CHUNK = 32  # With heads of 16 channels, a CPU trains up to 1.4 times as fast as with the default.
 
 PRESETS: dict[str, dict[str, Task]] = {
+    Sections.name: {
+        "cpu": replace(_SECTIONS, chunk_size=NARROW_CHUNK),
+        "paper": replace(
+            _SECTIONS, length=1024, per_stretch=64, symbols=192, widths=(64,), heads=4, steps=20_000, batch=64
+        ),
+        "tiny": replace(_SECTIONS, per_stretch=2, symbols=12, **TINY | {"rates": _SECTIONS.rates}),
+    },
     MQAR.name: {
-        "cpu": _MQAR,
-        "paper": replace(_MQAR, symbols=4096, steps=20_000, batch=256, rates=(1e-3, *RATES), samples=1024),
+        "cpu": MQAR(
+            **_MQAR,
+            symbols=64,
+            widths=(16,),
+            steps=3000,
+            batch=8,
+            rates=(0.02,),
+            samples=256,
+            models=TWINS,
+            seeds=6,
+            chunk_size=NARROW_CHUNK,
+        ),
+        "paper": MQAR(
+            **_MQAR,
+            symbols=4096,
+            widths=(16, 32, 64),
+            steps=20_000,
+            batch=256,
+            rates=(1e-3, *RATES),
+            samples=1024,
+        ),
         "tiny": replace(MQAR(pairs=(2, 8), symbols=16, **TINY), widths=(8, 16)),
     },
     Needle.name: {

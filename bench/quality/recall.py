@@ -1,4 +1,4 @@
-"""The three recall tasks. A fact is a key followed by its value, and a query is that key again.
+"""Recall tasks. A fact is a key followed by its value, and a query is that key again.
 
 A sequence's keys differ, and its values are drawn independently of all else. No answer is ever shown after
 its query. So the fact is the only source of the answer: not the training set, the position or elimination.
@@ -67,9 +67,12 @@ class Recall(Task):
         zeros = torch.zeros(*tokens.shape, self.vocabulary, device=tokens.device)
         return zeros.scatter_(2, tokens[..., None], 1)
 
+    def values(self, rng: Generator, shape: tuple[int, ...]) -> Array:
+        return 1 + self.symbols + rng.integers(self.symbols, size=shape)
+
     def facts(self, rng: Generator, rows: int, count: int) -> tuple[Array, Array]:
         keys = 1 + distinct(rng, rows, count, self.symbols)
-        return keys, 1 + self.symbols + rng.integers(self.symbols, size=keys.shape)
+        return keys, self.values(rng, keys.shape)
 
     def pairs_then_queries(self, rng: Generator, counts: Array, length: int) -> Examples:
         """Row i opens with counts[i] facts. Each is asked for once, at a random place among blanks."""

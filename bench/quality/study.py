@@ -1,15 +1,13 @@
-"""The runs of one task: a search over learning rates, then the seeds. Each is saved as it ends."""
+"""The runs of one task: a search, if there are several rates, then the seeds. Each is saved as it ends."""
 
 import fcntl
 import json
 import math
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +22,7 @@ from .task import Task
 from .training import Run, perform
 
 FORMAT_VERSION = 1
-SEEDS = (0, 1, 2)  # The first is also the search's.
+SEARCH_SEED = 0
 
 
 def load(path: Path) -> Report:
@@ -49,7 +47,7 @@ def reserved(folder: Path) -> Iterator[None]:
 
 
 def _settings(task: Task) -> dict[str, Any]:
-    values = {field.name: getattr(task, field.name) for field in fields(task)}
+    values = {field.name: getattr(task, field.name) for field in fields(task) if field.compare}
     # Through JSON, so that it compares equal to what was saved.
     return json.loads(json.dumps(values, default=lambda corpus: corpus.summary))
 
@@ -72,7 +70,7 @@ def begin(task: Task, preset: str, machine: dict[str, Any], folder: Path) -> Rep
             "settings": settings,
             "axes": task.axes(),
             "machines": [machine],
-            "seconds": 0.0,
+            "paired": True,  # Reports without this key chose a rate for each twin on its own.
             "models": [],
             "runs": [],
         }
@@ -97,25 +95,47 @@ class Study:
     device: str
     jobs: int
 
-    def run(self, names: list[str]) -> int:
-        """Do what the report still lacks for these models. Returns the number of runs that failed."""
-        groups = list(product(names, self.task.widths))
+    def run(self, *, controls: bool = True) -> int:
+        """Do what the report still lacks for the task's models. Returns the number of runs that failed."""
+        task = self.task
+        groups = [(name, width) for width in task.widths for name in task.models]
         if "blind" not in self.report:
-            self.report["blind"] = self.task.test(lambda tokens: self.task.blind(tokens.to(self.device)))
+            self.report["blind"] = task.test(lambda tokens: task.blind(tokens.to(self.device)))
             torch.cuda.empty_cache()  # The runs are other processes.
         self._describe(groups)
-        search = [Run(*group, rate, SEEDS[0]) for group in groups for rate in self.task.rates]
+        undecided = [group for group in groups if self._rate(*group) is None]
+        search = [Run(*group, rate, SEARCH_SEED) for group in undecided for rate in task.rates]
         failed = self._perform("search", [run for run in search if run not in self._entries()], test=False)
 
-        entries, final = self._entries(), []
-        for group in groups:
-            tried = [run for run in search if run[:2] == group]
-            if all(run in entries for run in tried):
-                final += [_best(tried, entries)._replace(seed=seed) for seed in SEEDS]
+        entries, rates = self._entries(), {group: self._rate(*group) for group in groups}
+        # Seed by seed, so that an interrupted study holds whole pairs of twins.
+        final = [
+            Run(*group, rate, seed, control)
+            for seed in range(task.seeds)
+            for control in ("", *(task.controls if controls else ()))
+            for group, rate in rates.items()
+            if rate is not None
+        ]
         untested = [run for run in final if "test" not in entries.get(run, {})]
         # The search's own runs only have to be tested. They go last, to keep the estimate of the time safe.
         failed += self._perform("seeds", sorted(untested, key=lambda run: run in entries), test=True)
         return failed
+
+    def _rate(self, name: str, width: int) -> float | None:
+        """The rate that a model shares with its twin, or None while their search is unfinished."""
+        rates, entries = self.task.rates, self._entries()
+        if len(rates) == 1:
+            return rates[0]
+        twins = models.with_twin(name)
+        tested = {run[:2]: run.rate for run, entry in entries.items() if "test" in entry}
+        for twin in twins:  # A choice stands once it has been tested, also for a twin that joins later.
+            if (twin, width) in tested:
+                return tested[twin, width]
+        named = [twin for twin in twins if twin in self.task.models]
+        tried = {rate: [Run(twin, width, rate, SEARCH_SEED) for twin in named] for rate in sorted(rates)}
+        if not named or not all(run in entries for runs in tried.values() for run in runs):
+            return None
+        return min(tried, key=lambda rate: sum(_loss(entries[run]) for run in tried[rate]))
 
     def _describe(self, groups: list[tuple[str, int]]) -> None:
         known = {(row["model"], row["width"]): row for row in self.report["models"]}
@@ -123,41 +143,35 @@ class Study:
             sizes = models.sizes(self.task, name, width)
             known[name, width] = {"model": name, "width": width, **sizes}
             print(f"{name}, width {width}:", *(f" {key} {value:,}" for key, value in sizes.items()))
-        order = product(models.MODELS, self.task.widths)
-        self.report["models"] = [known[group] for group in order if group in known]
+        order = list(models.MODELS)
+        self.report["models"] = sorted(known.values(), key=lambda row: order.index(row["model"]))
+        self.report["seeds"] = max(self.task.seeds, self.report.get("seeds", 0))
         results.save(self.report, self.folder)
 
     def _entries(self) -> dict[Run, dict[str, Any]]:
-        return {Run(*(entry[key] for key in Run._fields)): entry for entry in self.report["runs"]}
+        return {Run.of(entry): entry for entry in self.report["runs"]}
 
-    def _prune(self, finished: Run) -> None:
-        """Of a model's finished runs, only the search's best needs its checkpoint, until it is tested."""
-        entries = {run: entry for run, entry in self._entries().items() if run[:2] == finished[:2]}
-        best = _best([run for run in entries if run.seed == SEEDS[0]], entries)
-        for run, entry in entries.items():
-            if run != best or "test" in entry:
+    def _prune(self) -> None:
+        """A finished run needs its checkpoint only while it may still be tested."""
+        for run, entry in self._entries().items():
+            if "test" in entry or self._rate(run.model, run.width) not in (None, run.rate):
                 run.checkpoint(self.folder).unlink(missing_ok=True)
 
     def _perform(self, phase: str, runs: list[Run], *, test: bool) -> int:
         work = {run: partial(perform, self.task, run, self.device, self.folder, test=test) for run in runs}
         # CUDA does not survive a fork, but on a CPU a fork saves the imports.
         ended = run_tasks(work, self.jobs, "spawn" if self.device == "cuda" else "fork")
-        start, before, failed = time.monotonic(), self.report["seconds"], 0
+        failed = 0
         for run, entry in progress(ended, phase, len(runs)):
             if isinstance(entry, Lost):
                 failed, outcome = failed + 1, f"FAILED, {entry.reason}"
             else:
                 self.report["runs"] = [x for _, x in sorted((self._entries() | {run: entry}).items())]
-                self.report["seconds"] = round(before + time.monotonic() - start, 1)
                 results.save(self.report, self.folder)
-                self._prune(run)
+                self._prune()
                 outcome = f"validation loss {_loss(entry):.4f}"
             say(f"{phase}: {run}: {outcome}")
         return failed
-
-
-def _best(runs: list[Run], entries: dict[Run, dict[str, Any]]) -> Run:
-    return min(runs, key=lambda run: (_loss(entries[run]), run.rate))
 
 
 def _loss(entry: dict[str, Any]) -> float:

@@ -1,7 +1,7 @@
 """What the trainer needs of a task, and how answers are scored."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 
 UNSCORED = -100
 WEIGHT_BATCHES = 8
+TWINS = ("linear", "log-linear", "mamba2", "log-mamba2", "gdn", "log-gdn")
 Array = NDArray[Any]
 Predictor = Callable[[Tensor], Tensor]  # tokens [B,T] on the CPU -> logits [B,T,vocabulary], on any device
 Scores = dict[str, Any]  # name -> nested lists of numbers, along the task's `axes`
@@ -30,10 +31,11 @@ def stream(split: str, *key: int) -> Generator:
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
-    """Every field is saved with the results, and must match for a run to be resumed."""
+    """The fields that are compared are saved with the results, and must match for a study to be resumed."""
 
     name: ClassVar[str]
     recall: ClassVar[bool]  # whether models are built for recall: see `models.build`
+    controls: ClassVar[tuple[str, ...]] = ()  # variants of the task, on each of which all models train anew
 
     length: int  # the longest training sequence
     widths: tuple[int, ...]
@@ -41,8 +43,16 @@ class Task:
     heads: int = 1
     steps: int
     batch: int  # sequences of `length` tokens a step, or as many tokens in shorter ones
-    rates: tuple[float, ...]
+    rates: tuple[float, ...]  # Of several, validation chooses one.
     samples: int  # test sequences for each setting; validation takes a quarter as many
+
+    models: tuple[str, ...] = field(default=(*TWINS, "hybrid", "softmax"), compare=False)
+    seeds: int = field(default=3, compare=False)
+    chunk_size: int | None = field(default=None, compare=False)  # changes only the speed and the rounding
+
+    def under(self, control: str) -> "Task":
+        """The task as one of its `controls` changes it. The empty name leaves it as it is."""
+        return self
 
     @property
     def vocabulary(self) -> int:

@@ -50,10 +50,24 @@ def test_sizes_match_a_count_by_hand():
     assert log["state_bytes"] == 2 * (4 * (6 * 8 * 8 + history) + 8)
 
 
+def test_the_wide_model_has_the_matrices_of_a_log_linear_one():
+    matrices, history = 6 * 8 * 8, 3 * (8 + 2 * 6 * 8)
+    assert models.sizes(TASK, "wide-mamba2", 8)["state_bytes"] == 2 * 4 * (matrices + history)
+
+
+def test_the_loss_is_the_cross_entropy_of_the_scored_tokens():
+    model, examples = models.build(TASK, "linear", 8, 0), TASK.examples(stream("test"), 6)
+    tokens, targets = map(torch.from_numpy, examples)
+    assert len((targets >= 0).sum(1).unique()) > 1
+    whole = torch.nn.functional.cross_entropy(model(tokens).flatten(0, 1), targets.flatten())
+    torch.testing.assert_close(training.loss_on(model, examples), whole)
+
+
 @pytest.mark.parametrize("task", PRESETS)
 def test_every_model_of_the_paper_presets_can_be_built(task):
     task = PRESETS[task]["paper"]
-    counts = [models.sizes(task, name, task.widths[-1])["parameters"] for name in models.MODELS]
+    names = [name for name in task.models if not models.MODELS[name].wide_keys]
+    counts = [models.sizes(task, name, task.widths[-1])["parameters"] for name in names]
     assert max(counts) < 1.25 * min(counts)
 
 
@@ -107,40 +121,96 @@ def test_interrupted_training_ends_with_the_same_weights(tmp_path, monkeypatch):
     torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
-def scripted(monkeypatch, folder, losses, broken=()):
-    """A study whose runs have these validation losses, by rate. Returns it, and the runs that it asks for."""
-    asked = []
+def scripted(monkeypatch, folder, losses, broken=(), task=TASK, **options):
+    """Run a study whose runs have these validation losses, by model and rate.
+
+    Returns the number that failed, and those that it asked for: in the search, and to be tested.
+    """
+    asked = {False: [], True: []}
 
     def run_tasks(work, jobs, method):
         for run, perform in work.items():
-            asked.append((run.rate, run.seed, test := perform.keywords["test"]))
-            entry = run._asdict() | {"validation_loss": losses[run.rate]} | ({"test": {}} if test else {})
-            yield run, Lost("it crashed") if run.rate in broken else entry
+            asked[test := perform.keywords["test"]].append(run)
+            entry = run._asdict() | {"validation_loss": losses[run.model][run.rate]}
+            yield run, Lost("it crashed") if run.rate in broken else entry | ({"test": {}} if test else {})
 
     monkeypatch.setattr(study, "run_tasks", run_tasks)
-    task = replace(TASK, rates=tuple(losses))
-    return study.Study(task, study.begin(task, "tiny", {}, folder), folder, "cpu", 1), asked
+    task = replace(task, models=tuple(losses), rates=tuple(next(iter(losses.values()))))
+    failed = study.Study(task, study.begin(task, "tiny", {}, folder), folder, "cpu", 1).run(**options)
+    return failed, asked[False], asked[True]
+
+
+def seeds_of(model, rate):
+    return [Run(model, 8, rate, seed) for seed in (0, 1, 2)]
 
 
 def test_only_the_rate_that_validation_chose_is_tested(tmp_path, monkeypatch):
-    search, asked = scripted(monkeypatch, tmp_path, {0.3: None, 0.2: 1.0, 0.1: 2.0})  # The first diverged.
-    assert search.run(["linear"]) == 0
-    assert asked[:3] == [(0.3, 0, False), (0.2, 0, False), (0.1, 0, False)]
-    assert sorted(asked[3:]) == [(0.2, seed, True) for seed in (0, 1, 2)]
+    losses = {"linear": {0.3: None, 0.2: 1.0, 0.1: 2.0}}  # The first diverged.
+    failed, searched, tested = scripted(monkeypatch, tmp_path, losses)
+    assert failed == 0 and searched == [Run("linear", 8, rate, 0) for rate in (0.3, 0.2, 0.1)]
+    assert sorted(tested) == seeds_of("linear", 0.2)
 
 
 def test_a_failed_run_holds_back_the_choice_until_it_is_repeated(tmp_path, monkeypatch):
-    search, asked = scripted(monkeypatch, tmp_path, {0.2: 1.0, 0.1: 2.0}, broken=[0.2])
-    assert search.run(["linear"]) == 1 and len(asked) == 2
-    search, asked = scripted(monkeypatch, tmp_path, {0.2: 1.0, 0.1: 2.0})
-    assert search.run(["linear"]) == 0
-    assert sorted(asked) == [(0.2, 0, False), *((0.2, seed, True) for seed in (0, 1, 2))]
+    losses = {"linear": {0.2: 1.0, 0.1: 2.0}}
+    failed, searched, tested = scripted(monkeypatch, tmp_path, losses, broken=[0.2])
+    assert (failed, len(searched), tested) == (1, 2, [])
+    failed, searched, tested = scripted(monkeypatch, tmp_path, losses)
+    assert (failed, searched, sorted(tested)) == (0, [Run("linear", 8, 0.2, 0)], seeds_of("linear", 0.2))
+
+
+DISAGREEING = {"linear": {0.3: 1.0, 0.2: 1.5, 0.1: 3.0}, "log-linear": {0.3: 3.0, 0.2: 1.5, 0.1: 1.0}}
+
+
+def test_twins_share_the_rate_that_is_best_for_both(tmp_path, monkeypatch):
+    tested = scripted(monkeypatch, tmp_path, DISAGREEING)[2]
+    assert sorted(tested) == seeds_of("linear", 0.2) + seeds_of("log-linear", 0.2)
+
+
+def test_a_twin_that_joins_later_takes_the_rate_of_the_first(tmp_path, monkeypatch):
+    scripted(monkeypatch, tmp_path, {"linear": DISAGREEING["linear"]})
+    assert scripted(monkeypatch, tmp_path, DISAGREEING) == (0, [], seeds_of("log-linear", 0.3))
+
+
+def test_a_fixed_rate_is_run_seed_by_seed_and_a_study_takes_more_seeds(tmp_path, monkeypatch):
+    losses = {"kda": {0.1: 1.0}, "log-kda": {0.1: 1.0}}
+    for seeds, new in {2: [0, 1], 3: [2]}.items():
+        task = replace(PRESETS["sections"]["tiny"], seeds=seeds)
+        order = product(new, ["", "one-bucket", "shuffled"], losses)
+        wanted = [Run(model, 8, 0.1, seed, control) for seed, control, model in order]
+        assert scripted(monkeypatch, tmp_path, losses, task=task) == (0, [], wanted)
+
+
+def test_the_controls_can_be_left_out(tmp_path, monkeypatch):
+    task = PRESETS["sections"]["tiny"]
+    tested = scripted(monkeypatch, tmp_path, {"kda": {0.1: 1.0}}, task=task, controls=False)[2]
+    assert tested == seeds_of("kda", 0.1)
+
+
+def test_a_control_is_trained_and_tested_on_its_own_data(tmp_path, monkeypatch):
+    task, seen = PRESETS["sections"]["tiny"], set()
+    examples = type(task).examples
+    monkeypatch.setattr(type(task), "examples", lambda self, *a: seen.add(self.control) or examples(self, *a))
+    monkeypatch.setattr(torch, "set_flush_denormal", lambda on: None)
+    entry = training.perform(task, Run("linear", 8, 0.01, 0, "shuffled"), "cpu", tmp_path, test=True)
+    assert seen == {entry["control"]} == {"shuffled"}
 
 
 def test_every_task_runs_and_one_resumes_after_a_signal(tmp_path):
     names = {task: ["mamba2", "log-mamba2"] for task in PRESETS} | {"recency": list(models.MODELS)}
+    seeds = dict.fromkeys(PRESETS, 1) | {"needle": 2}
     lines = {
-        task: [task, "--preset", "tiny", "--models", *names[task], "--out", tmp_path / task]
+        task: [
+            task,
+            "--preset",
+            "tiny",
+            "--models",
+            *names[task],
+            "--seeds",
+            str(seeds[task]),
+            "--out",
+            tmp_path / task,
+        ]
         for task in PRESETS
     }
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -157,24 +227,25 @@ def test_every_task_runs_and_one_resumes_after_a_signal(tmp_path):
     searches = 0
     for task, presets in PRESETS.items():
         saved = study.load(tmp_path / task / "results.json")
-        tested = [(run["model"], run["width"], run["seed"]) for run in saved["runs"] if "test" in run]
-        assert sorted(tested) == sorted(product(names[task], presets["tiny"].widths, (0, 1, 2)))
+        tiny, tested = presets["tiny"], [Run.of(run) for run in saved["runs"] if "test" in run]
+        wanted = product(names[task], tiny.widths, range(seeds[task]), ["", *tiny.controls])
+        assert sorted((run.model, run.width, run.seed, run.control) for run in tested) == sorted(wanted)
         assert all(run["validation_loss"] > 0 for run in saved["runs"])
         assert tables.markdown(saved) in output and f"{saved['models'][0]['parameters']:,}" in output
         assert {path.name for path in (tmp_path / task).rglob("*.*")} == {
             "results.json",
             f"quality-{task}.png",
         }
-        searches += sum(run["seed"] == 0 for run in saved["runs"])
+        searches += sum(run["seed"] == 0 for run in saved["runs"]) if len(tiny.rates) > 1 else 0
     assert output.count("search:") == searches - len(before)
 
 
 def test_a_study_of_the_first_release_is_continued(tmp_path):
     released = ROOT / "tests/bench/stored/quality.json"
     shutil.copy(released, tmp_path / "results.json")
-    task = PRESETS["needle"]["tiny"]
+    task = replace(PRESETS["needle"]["tiny"], models=("linear",))
     report = study.begin(task, "tiny", {}, tmp_path)
-    assert study.Study(task, report, tmp_path, "cpu", 1).run(["linear"]) == 0
+    assert study.Study(task, report, tmp_path, "cpu", 1).run() == 0
     assert study.load(tmp_path / "results.json")["runs"] == study.load(released)["runs"]
     assert "1.4 ± 2.4" in tables.markdown(report)
 
@@ -198,6 +269,8 @@ def refusal(monkeypatch, capsys, tmp_path):
 def test_bad_arguments_are_refused(refusal, tmp_path):
     assert "name a task" in refusal()
     assert "must be positive" in refusal("mqar", "--steps", 0)
+    assert "must be above 0" in refusal("mqar", "--rates", "nan")
+    assert "must be a multiple of 4, got 6" in refusal("position", "--widths", 6)
     assert "needs a CUDA device" in refusal("mqar", "--preset", "paper")
     assert "--text is for the task position" in refusal("mqar", "--text", "a.txt")
     assert "cannot read absent.txt" in refusal("position", "--text", "absent.txt")

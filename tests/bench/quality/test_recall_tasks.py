@@ -12,7 +12,7 @@ from bench.quality.recall import distinct
 from bench.quality.task import UNSCORED, stream
 from chunked_attn import reference
 
-NAMES = ["mqar", "needle", "recency"]
+NAMES = ["sections", "mqar", "needle", "recency"]
 every_task = pytest.mark.parametrize("name", NAMES)
 
 
@@ -120,6 +120,44 @@ def test_mqar_scores_each_number_of_pairs():
     assert task.pairs == (2, 8)
     assert task.test(solver(task)) == {"accuracy": [1, 1]}
     assert task.test(solver(task, lambda t, s, length: s < 4)) == {"accuracy": [1, 2 / 8]}
+
+
+def buckets_by_key(control):
+    """The levels at which each key's queries find its fact, and the facts in each stretch of each row."""
+    task, levels, found = (
+        PRESETS["sections"]["cpu"].under(control),
+        reference.level_mask(256),
+        defaultdict(set),
+    )
+    examples = task.examples(stream("test"), 40)
+    for row, t, target, (s,) in queries(task, examples):
+        assert t >= 224 and row[s] == target
+        found[row[t]].add(int(levels[t, s]))
+    assert all(len(set(row[224:])) == 32 for row in examples.tokens.tolist())
+    return found, [
+        (examples.tokens[:, a:b] > task.symbols).sum(1) for a, b in [(0, 128), (128, 192), (192, 224)]
+    ]
+
+
+@pytest.mark.parametrize(
+    ("control", "levels", "facts"),
+    [
+        ("", [{8}, {7}, {6}], [16, 16, 16]),
+        ("one-bucket", [{8}] * 3, [48, 0, 0]),
+        ("shuffled", [{6, 7, 8}] * 3, [16, 16, 16]),
+    ],
+)
+def test_a_key_tells_its_bucket_in_sections_but_not_in_the_controls(control, levels, facts):
+    found, counts = buckets_by_key(control)
+    assert found == {key: levels[(key - 1) // 16] for key in range(1, 49)}
+    assert [set(count) for count in counts] == [{count} for count in facts]
+
+
+def test_sections_scores_every_query():
+    task = replace(PRESETS["sections"]["cpu"], samples=40)
+    assert task.test(solver(task)) == {"accuracy": 1}
+    oldest = task.test(solver(task, lambda t, s, length: s < 128))
+    assert oldest["accuracy"] == pytest.approx(1 / 3, abs=0.03)
 
 
 def test_needles_are_binned_by_depth():
