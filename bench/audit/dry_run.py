@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from .binaries import Source, Target, specialise
 from .calls import Call
 
-GRID_LIMITS = (2**31 - 1, 65535, 65535)
+MOST_PROGRAMS = 2**31 - 1  # CUDA's limit on a grid's first axis, the only one in use
 ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 
 
@@ -31,7 +31,7 @@ class Launch:
     source: Source | None = None
 
     def grid_fits(self) -> bool:
-        return all(0 <= size <= limit for size, limit in zip(self.grid, GRID_LIMITS, strict=False))
+        return math.prod(self.grid) <= MOST_PROGRAMS
 
 
 @dataclass

@@ -72,7 +72,9 @@ def _folder(arguments: argparse.Namespace, task: str, preset: str) -> Path:
 
 def _task(arguments: argparse.Namespace) -> Task:
     task = PRESETS[arguments.task][arguments.preset]
-    lists = {name: tuple(dict.fromkeys(getattr(arguments, name) or getattr(task, name))) for name in LISTS}
+    lists: dict[str, Any] = {
+        name: tuple(dict.fromkeys(getattr(arguments, name) or getattr(task, name))) for name in LISTS
+    }
     task = replace(task, steps=arguments.steps or task.steps, seeds=arguments.seeds or task.seeds, **lists)
     if uneven := [width for width in task.widths if width % (2 * task.heads)]:
         raise Refused(f"a width must be a multiple of {2 * task.heads}, got {uneven[0]}")  # rotary pairs

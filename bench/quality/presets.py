@@ -38,7 +38,7 @@ PRESETS: dict[str, dict[str, Task]] = {
         "paper": replace(
             _SECTIONS, length=1024, per_stretch=64, symbols=192, widths=(64,), heads=4, steps=20_000, batch=64
         ),
-        "tiny": replace(_SECTIONS, per_stretch=2, symbols=12, **TINY | {"rates": _SECTIONS.rates}),
+        "tiny": replace(replace(_SECTIONS, **TINY), per_stretch=2, symbols=12, rates=_SECTIONS.rates),
     },
     MQAR.name: {
         "cpu": MQAR(

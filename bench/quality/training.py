@@ -105,7 +105,7 @@ def perform(task: Task, run: Run, device: str, folder: Path, *, test: bool) -> d
     model, seconds = train(task, run, device, run.checkpoint(folder))
     predict, held_out = partial(_logits, model), task.validation()
     losses = [task.score(predict, examples)[0][examples.targets != UNSCORED] for examples in held_out]
-    entry = run._asdict() | {
+    entry: dict[str, Any] = run._asdict() | {
         "cpu_seconds": round(seconds, 1),
         "validation_loss": mean(np.concatenate(losses)),
     }

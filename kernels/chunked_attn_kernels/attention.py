@@ -102,7 +102,9 @@ def _kept_size(
 ) -> int:
     schedule = Schedule(device, settings, tf32=False)
     *inputs, lengths, cu_seqlens = (x if x is None else schedule.empty(*x, dtype=dtype) for x in shapes)
-    call = _call(schedule, Inputs(*inputs), Packing(cu_seqlens, lengths), scale=1, final=False, **options)
+    call = _call(
+        schedule, Inputs._make(inputs), Packing(cu_seqlens, lengths), scale=1, final=False, **options
+    )
     return kept_size(call, _PASSES[call.plan.route].keepable, dtype)
 
 

@@ -31,7 +31,7 @@ def _size(buffers: Iterable[Buffer]) -> int:
     return sum(cdiv(math.prod(x.shape) * x.dtype.itemsize, _ALIGNMENT) * _ALIGNMENT for x in buffers)
 
 
-def _listed(call: Call, keepable: Keepable, **sizes: int) -> list[Group]:
+def _listed(call: Call, keepable: Keepable, **sizes: Any) -> list[Group]:
     """The route's groups, on a schedule that never runs."""
     schedule = Schedule(call.schedule.device, call.schedule.settings, call.schedule.tf32)
     return keepable(dataclasses.replace(call, schedule=schedule, **sizes))

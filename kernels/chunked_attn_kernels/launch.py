@@ -49,7 +49,8 @@ def compile_time(values: Any) -> Any:
     Triton 3.6 needs each field to be a constexpr when a kernel reads it, but Triton's compile hooks write the
     tuple as JSON, which takes plain values only. So the tuple holds those, and its attributes wrap them.
     """
-    return values if INTERPRETED else _with_constant_fields(type(values))(*values)
+    kind: Any = type(values)
+    return values if INTERPRETED else _with_constant_fields(kind)(*values)
 
 
 @functools.cache

@@ -84,7 +84,7 @@ class Tiling(NamedTuple):
 
 
 # What every kernel takes as `spec`. It is one flat tuple, because Triton 3.6 mishandles nested ones.
-Spec: Any = collections.namedtuple("Spec", ("route", *Problem._fields, *Tiling._fields))  # type: ignore[misc]
+Spec = collections.namedtuple("Spec", ("route", *Problem._fields, *Tiling._fields))  # type: ignore[misc]
 
 
 class Plan(NamedTuple):
@@ -203,6 +203,5 @@ def make_plan(problem: Problem, chunk_size: int, settings: Settings, device: tor
     route = _route(problem, settings)
     tiling = _tiling(problem, route, chunk_size, settings)
     shared_memory = settings.shared_memory or _shared_memory(device)
-    return Plan(
-        problem, route, tiling, compile_time(Spec(route.value, *problem, *tiling)), chunk_size, shared_memory
-    )
+    spec = compile_time(Spec._make((route.value, *problem, *tiling)))
+    return Plan(problem, route, tiling, spec, chunk_size, shared_memory)

@@ -9,6 +9,8 @@ import triton.language as tl
 
 from bench.audit import cases, command
 from bench.audit.calls import Call
+from chunked_attn_kernels.launch import scheduled
+from chunked_attn_kernels.settings import Tuning
 
 MIB = 2**20
 
@@ -23,11 +25,17 @@ def square(x, out, M: tl.constexpr, K: tl.constexpr, ATOMIC: tl.constexpr):
         tl.atomic_add(out, 1.0)
 
 
+@scheduled
+def launch(schedule, x, out, programs, **constants):
+    schedule.launch(square, programs, Tuning(warps=4, stages=3), x=x, out=out, **constants)
+    return out
+
+
 @dataclass(frozen=True)
 class Sample(Call):
     M: int = 64
     K: int = 64
-    grid: tuple = (1,)
+    programs: int = 1
     atomic: bool = False
     reads_back: bool = False
 
@@ -41,17 +49,17 @@ class Sample(Call):
         doubled = x.view(2, -1) + x.view(2, -1)
         del doubled
         out = x.new_empty(x.shape, dtype=torch.float32)
-        square[self.grid](x, out, self.M, self.K, self.atomic, enable_fp_fusion=True)
+        launch(x, out, self.programs, M=self.M, K=self.K, ATOMIC=self.atomic)
         yield "forward", [x, out]
 
 
 SAMPLES = {
     "sample/sound": Sample(),
-    "sample/again": Sample(grid=(70000,)),
+    "sample/again": Sample(programs=70000),
     "sample/small_dot": Sample(M=16),
     "sample/uncompilable": Sample(M=48),
     "sample/shared_memory": Sample(K=1024),
-    "sample/grid": Sample(grid=(1, 65536)),
+    "sample/grid": Sample(programs=2**31),
     "sample/atomic": Sample(atomic=True),
     "sample/reads_back": Sample(reads_back=True),
 }

@@ -38,7 +38,7 @@ def _load(
 @triton.jit
 def _load_weights(dpairs: tl.tensor, spec: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tuple:
     """For each span [STRIPS, run, STRIP]: each token's row, or column, in the other half of its run."""
-    by_span = ()
+    by_span: tl.tuple = ()
     for span in tl.static_range(LOG_TILE):
         other, token = tokens(1, max(STRIP, 2 << span)), tokens(2)
         row, column = dpairs + (token * TILE + other), dpairs + (other * TILE + token)

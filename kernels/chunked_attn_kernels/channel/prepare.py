@@ -40,7 +40,7 @@ class Intermediates(NamedTuple):
 @triton.jit
 def _zero_products() -> tl.tuple:
     """For each span, room for a strip's tokens against those of its run."""
-    products = ()
+    products: tl.tuple = ()
     for span in tl.static_range(LOG_TILE):
         products += (tl.zeros((STRIPS, STRIP, max(STRIP, 2 << span)), tl.float32),)
     return products
@@ -146,7 +146,7 @@ def channel_prepare_kernel(
         # With queries in the newer half of each run and keys in the older, `mixed` against itself gives A₀
         # and its transpose. Keys against `mixed` give M in place of A₀.
         diagonal += tl.sum(query * key, 2, keep_dims=True)
-        updated = ()
+        updated: tl.tuple = ()
         for span in tl.static_range(LOG_TILE):
             factors = decays(gates, span, False, EXACT=spec.fp32_operands)
             mixed = as_operand(tl.where(is_newer(1, span), query, key) * factors, spec)
