@@ -7,8 +7,8 @@ from .launch import Buffer
 # [chunk boundaries, H, K, VP]: the Fenwick node that ends at each boundary inside a segment.
 Nodes = NewType("Nodes", Buffer)
 
-# [tiles, links, H, K, VP]: where transitions are matrices, each link as it stands when a tile begins. Their
-# gradients are those after the tile.
+# [tiles, links, heads, K, VP]: where transitions are matrices, each link as it stands when a tile begins.
+# Their gradients are those after the tile.
 TileStates = NewType("TileStates", Buffer)
 
 

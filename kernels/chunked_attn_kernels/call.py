@@ -12,8 +12,8 @@ from .launch import Buffer, Schedule, cdiv, constant
 from .plan import TILE, Plan, Problem, Tiling
 from .settings import Tuning
 
-# The decorator of every kernel that `Call.launch` starts. T, N and U change from call to call.
-kernel = triton.jit(do_not_specialize=["T", "N", "U"])
+# The decorator of every kernel that `Call.launch` starts. These arguments change with a call's length.
+kernel = triton.jit(do_not_specialize=["T", "N", "U", "first_head", "heads"])
 
 
 class Rows(NamedTuple):

@@ -105,6 +105,17 @@ def test_nodes_shared_by_a_block_of_heads(variant, options, device):
     assert "score_gradient" in names
 
 
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [("log_gated_delta", {"T": 200}), ("log_gla", {"packed": [150, 0, 30], "seen": 70})],
+)
+def test_nodes_swept_for_some_heads_at_a_time(variant, options, device):
+    """Long calls do that by themselves. Five heads go as two, two and one."""
+    call = make_call(variant, device, H=5, **options)
+    _, names = checked(call, {"min_programs": 0}, segment=2, chunk_size=64)
+    assert names.count("node_gradients") == 3
+
+
 def test_scan_through_its_longest_segments(device):
     """Many heads get them by themselves."""
     call = make_call("gated", device, T=2 * 1024 + 70, seen=0)

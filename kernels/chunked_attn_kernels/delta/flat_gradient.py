@@ -39,7 +39,7 @@ def _times_state(
         tile = load_tile(x, seq, h, start, block * spec.BV, spec.BV, spec.V)
         acc = dot(
             tile,
-            tl.trans(load_block(tile_state_at(states, seq, h, start, 0, spec), 0, block, spec)),
+            tl.trans(load_block(tile_state_at(states, seq, h, start, spec), 0, block, spec)),
             acc,
             spec,
         )
@@ -53,8 +53,8 @@ def _trace(
     """Of X Sᵀ."""
     total = tl.zeros((), tl.float32)
     for block in range(spec.NV):
-        state = load_block(tile_state_at(states, seq, h, start, 0, spec), 0, block, spec)
-        dstate = load_block(tile_state_at(dstates, seq, h, start, 0, spec), 0, block, spec)
+        state = load_block(tile_state_at(states, seq, h, start, spec), 0, block, spec)
+        dstate = load_block(tile_state_at(dstates, seq, h, start, spec), 0, block, spec)
         total += tl.sum(state.to(tl.float32) * dstate)
     return total
 

@@ -26,7 +26,7 @@ from ..shared.tiles import (
     tile_at,
 )
 from ..shared.weights import add_to_column, level_scale
-from .tiles import load_prepared, prefix_at, store_prepared, tile_state_at
+from .tiles import load_prepared, node_copy_at, prefix_at, store_prepared, tile_state_at
 
 
 class Prefixes(NamedTuple):
@@ -70,6 +70,22 @@ def _copied_links(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def _copy_at(
+    states: tl.tensor,
+    heads: tl.tensor,
+    seq: Sequence,
+    slot: tl.tensor,
+    start: tl.tensor,
+    link: tl.tensor,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    if spec.levels:
+        return node_copy_at(states, heads, seq, slot, start, link, spec)
+    else:  # It holds all heads.
+        return tile_state_at(states, seq, slot, start, spec)
+
+
+@triton.jit
 def _times_transposed(
     acc: tl.tensor,
     gradient: tl.tensor,
@@ -103,6 +119,8 @@ def link_gradient_kernel(
     ddecay: tl.tensor,
     dscale_parts: Rows,
     scale: float,
+    first_head: tl.tensor,
+    heads: tl.tensor,
     packing: Packing,
     T: tl.tensor,
     N: tl.tensor,
@@ -112,12 +130,12 @@ def link_gradient_kernel(
 ) -> None:
     rest, k_block = split(tl.program_id(0), spec.NK)
     rest, row_block = split(rest, ROW_BLOCKS + 1)
-    block_index, h = split(rest, spec.H)
+    block_index, slot = split(rest, heads)
     seq, start, spare = locate(block_index, TILE, packing, T, N, spec)
     if spare:
         return
     lo, _ = block_range(seq, start, spec.SEGMENT)
-    column = k_block * spec.BK
+    h, column = first_head + slot, k_block * spec.BK
     links = _copied_links(seq, start, spec)
 
     if row_block == ROW_BLOCKS:
@@ -134,10 +152,8 @@ def link_gradient_kernel(
                     acc = dot(dmoved, tl.trans(block), acc, spec)
         for _ in range(count_links(links)):
             link, links = pop_link(links)
-            state, levels = (
-                tile_state_at(states, seq, h, start, link, spec),
-                link_levels(seq, start, link, spec),
-            )
+            state = _copy_at(states, heads, seq, slot, start, link, spec)
+            levels = link_levels(seq, start, link, spec)
             acc, by_level = back_through_read(
                 acc, by_level, own, state, levels, do, level_scales, scale, seq, h, start, k_block, spec
             )
@@ -150,8 +166,8 @@ def link_gradient_kernel(
         total = tl.zeros((spec.BK, spec.BK) if spec.delta else (spec.BK,), tl.float32)
         for _ in range(count_links(links)):
             link, links = pop_link(links)
-            state = tile_state_at(states, seq, h, start, link, spec)
-            dstate = tile_state_at(dstates, seq, h, start, link, spec)
+            state = _copy_at(states, heads, seq, slot, start, link, spec)
+            dstate = _copy_at(dstates, heads, seq, slot, start, link, spec)
             total = _times_transposed(total, dstate, state, row, column, spec, spec.VP)
         if spec.levels:  # noqa: SIM102 (the first condition is a constant)
             if inherits(seq, lo, spec):
@@ -173,6 +189,12 @@ def link_gradient_kernel(
                 tl.store(tile_at(ddecay, seq, h, start, spec.NK, spec) + k_block, tl.sum(diagonal))
 
 
+def empty_dtransitions(call: Call) -> Buffer | None:
+    """For dP. Without `beta` only its diagonal is needed, which is the decay's gradient."""
+    K = call.problem.K
+    return call.per_tile(K, K, dtype=call.operand_dtype) if call.problem.delta else None
+
+
 def link_gradient(
     call: Call,
     x: Inputs,
@@ -182,16 +204,17 @@ def link_gradient(
     states: TileStates,
     dstates: TileStates,
     dtiles: Prepared,
+    dtransitions: Buffer | None,
+    heads: range,
     prefixes: Prefixes | None = None,
     dscale_parts: Buffer | None = None,
-) -> Buffer | None:
-    """Fills the queries and decay of `dtiles`, and adds to `dscale_parts`. Returns dP, with `beta`."""
-    K, NK = call.problem.K, call.tiling.NK
-    dtransitions = call.per_tile(K, K, dtype=call.operand_dtype) if call.problem.delta else None
+) -> None:
+    """Fills `dtransitions` and the queries and decay of `dtiles`, and adds to `dscale_parts`."""
+    NK = call.tiling.NK
     row_blocks = NK if call.problem.delta else 1
     call.launch(
         link_gradient_kernel,
-        call.tiles * call.problem.H * (row_blocks + 1) * NK,
+        call.tiles * len(heads) * (row_blocks + 1) * NK,
         queries=tiles.queries,
         do=rows(do),
         level_scales=rows(x.level_scales),
@@ -203,6 +226,7 @@ def link_gradient(
         ddecay=dtiles.decay,
         dscale_parts=rows(dscale_parts),
         scale=call.scale,
+        first_head=heads.start,
+        heads=len(heads),
         ROW_BLOCKS=row_blocks,
     )
-    return dtransitions

@@ -9,13 +9,13 @@ import triton.language as tl
 
 from ..buffers import Buckets, Inputs, Prepared, TileStates
 from ..call import Call, Packing, Rows, kernel, rows
-from ..launch import Buffer
+from ..launch import Buffer, cdiv
 from ..shared.links import bucket_at, link_span, segment_link
-from ..shared.positions import LOG_TILE, TILE, block_range, level_between, locate, split, tile_index
-from ..shared.tiles import load_do, matrix_at
+from ..shared.positions import LOG_TILE, TILE, block_range, level_between, locate, split
+from ..shared.tiles import load_do
 from ..shared.weights import level_scale
 from ..sweeps.step import advance, load_swept, retreat_prepared, store_swept, sweep_tuning, values_written
-from .tiles import empty_tile_states, tile_state_at
+from .tiles import empty_tile_states, node_copy_at, tile_state_at
 
 
 @kernel
@@ -23,6 +23,8 @@ def sweep_nodes_kernel(
     v: Rows,
     tiles: Prepared,
     states: tl.tensor,
+    first_head: tl.tensor,
+    heads: tl.tensor,
     packing: Packing,
     T: tl.tensor,
     N: tl.tensor,
@@ -31,21 +33,20 @@ def sweep_nodes_kernel(
 ) -> None:
     rest, block = split(tl.program_id(0), spec.SWEEPS)
     rest, number = split(rest, spec.TILES - 1)
-    block_index, h = split(rest, spec.H)
+    block_index, slot = split(rest, heads)
     seq, segment, spare = locate(block_index, spec.SEGMENT, packing, T, N, spec)
     link, lo, hi, exists = segment_link(seq, segment, number, spec.TILES - 1, spec)
     if spare | ~exists:
         return
-    column = block * spec.SV
+    h, column = first_head + slot, block * spec.SV
     oldest = tl.maximum(lo - link_span(link, spec), seq.first)
     state = tl.zeros((spec.SV, spec.KP), tl.float32)
     for start in range(oldest & -TILE, (hi - 1) & -TILE, TILE):
         values = values_written(v, seq, h, start, column, oldest, lo, spec)
         state, _ = advance(state, values, None, tiles, seq, h, start, spec)
         if start + TILE >= lo:
-            store_swept(
-                tile_state_at(states, seq, h, start + TILE, link, spec), column, state, True, spec, spec.VP
-            )
+            copy = node_copy_at(states, heads, seq, slot, start + TILE, link, spec)
+            store_swept(copy, column, state, True, spec, spec.VP)
 
 
 @kernel
@@ -57,6 +58,8 @@ def node_gradients_kernel(
     dstates: tl.tensor,
     dwritten: tl.tensor,
     scale: float,
+    first_head: tl.tensor,
+    heads: tl.tensor,
     packing: Packing,
     T: tl.tensor,
     N: tl.tensor,
@@ -65,11 +68,11 @@ def node_gradients_kernel(
 ) -> None:
     """A program takes a segment's nodes last to first, so each can start from the one that it merges into."""
     rest, block = split(tl.program_id(0), spec.SWEEPS)
-    block_index, h = split(rest, spec.H)
+    block_index, slot = split(rest, heads)
     seq, segment, spare = locate(block_index, spec.SEGMENT, packing, T, N, spec)
     if spare:
         return
-    column = block * spec.SV
+    h, column = first_head + slot, block * spec.SV
     begin, end = block_range(seq, segment, spec.SEGMENT)
     newest = (end - 1 - segment) // TILE
     for back in range(newest - (begin - segment) // TILE):
@@ -77,7 +80,7 @@ def node_gradients_kernel(
         bucket = bucket_at(
             dbuckets, seq, h, end, level_between(tl.minimum(end, seq.end - 1), lo - 1, spec), U, spec
         )
-        node = matrix_at(dwritten, tile_index(seq, hi - 1), h, spec, spec.VP)
+        node = tile_state_at(dwritten, seq, h, hi - 1, spec)
         gradient = load_swept(tl.where(hi < end, node, bucket), column, (hi < seq.end) | spec.final, spec)
 
         last = (hi - 1) // TILE
@@ -87,33 +90,43 @@ def node_gradients_kernel(
             dread = tl.trans(load_do(do, seq, h, start, column, spec.SV, spec)) * weights[None, :]
             after = gradient
             gradient = retreat_prepared(gradient, dread, tiles, seq, h, start, spec)
-            store_swept(tile_state_at(dstates, seq, h, start, link, spec), column, after, True, spec, spec.VP)
-        store_swept(
-            matrix_at(dwritten, tile_index(seq, lo - 1), h, spec, spec.VP),
-            column,
-            gradient,
-            True,
-            spec,
-            spec.VP,
-        )
+            copy = node_copy_at(dstates, heads, seq, slot, start, link, spec)
+            store_swept(copy, column, after, True, spec, spec.VP)
+        store_swept(tile_state_at(dwritten, seq, h, lo - 1, spec), column, gradient, True, spec, spec.VP)
         tl.debug_barrier()  # An earlier node reads that back.
 
 
-def sweep_nodes(call: Call, *, v: Buffer, tiles: Prepared) -> TileStates:
-    states = empty_tile_states(call)
-    programs = call.segments * call.problem.H * (call.tiling.TILES - 1) * call.tiling.SWEEPS
-    call.launch(sweep_nodes_kernel, programs, sweep_tuning(call), v=rows(v), tiles=tiles, states=states)
+def head_ranges(call: Call) -> list[range]:
+    """The copies of the nodes and of their gradients are the largest scratch of the backward pass. So it
+    takes a quarter of the heads at a time, or as many as fill the GPU."""
+    H, programs_a_head = call.problem.H, max(1, call.segments * call.tiling.SWEEPS)
+    count = max(cdiv(H, 4), cdiv(call.schedule.settings.min_programs, programs_a_head))
+    return [range(first, min(first + count, H)) for first in range(0, H, count)]
+
+
+def sweep_nodes(call: Call, *, v: Buffer, tiles: Prepared, heads: range) -> TileStates:
+    states = empty_tile_states(call, len(heads))
+    call.launch(
+        sweep_nodes_kernel,
+        call.segments * len(heads) * (call.tiling.TILES - 1) * call.tiling.SWEEPS,
+        sweep_tuning(call),
+        v=rows(v),
+        tiles=tiles,
+        states=states,
+        first_head=heads.start,
+        heads=len(heads),
+    )
     return states
 
 
 def node_gradients(
-    call: Call, x: Inputs, *, tiles: Prepared, do: Buffer, dbuckets: Buckets
-) -> tuple[TileStates, Buffer]:
-    """The nodes' gradients after each reader, and [tiles, H] those of what a tile writes into nodes."""
-    dstates, dwritten = empty_tile_states(call), call.matrices(call.tiles)
+    call: Call, x: Inputs, *, tiles: Prepared, do: Buffer, dbuckets: Buckets, dwritten: Buffer, heads: range
+) -> TileStates:
+    """The nodes' gradients after each reader. Fills `dwritten` [tiles, H]: those of a tile's own writes."""
+    dstates = empty_tile_states(call, len(heads))
     call.launch(
         node_gradients_kernel,
-        call.segments * call.problem.H * call.tiling.SWEEPS,
+        call.segments * len(heads) * call.tiling.SWEEPS,
         do=rows(do),
         level_scales=rows(x.level_scales),
         tiles=tiles,
@@ -121,5 +134,7 @@ def node_gradients(
         dstates=dstates,
         dwritten=dwritten,
         scale=call.scale,
+        first_head=heads.start,
+        heads=len(heads),
     )
-    return dstates, dwritten
+    return dstates

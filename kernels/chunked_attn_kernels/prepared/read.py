@@ -9,7 +9,7 @@ from ..shared.links import bucket_at, count_links, inherited, link_levels, nodes
 from ..shared.positions import LOG_TILE, TILE, block_range, locate, split
 from ..shared.tiles import dot, load_block, load_square, load_tile, store_tile
 from ..shared.weights import level_scale, scaled
-from .tiles import load_prepared, tile_state_at
+from .tiles import load_prepared, node_copy_at
 
 
 @kernel
@@ -44,7 +44,7 @@ def prepared_read_kernel(
         queries = load_prepared(tiles.queries, seq, h, start, k_block * spec.BK, spec.BK, spec)
         for _ in range(count_links(links)):
             link, links = pop_link(links)
-            node = load_block(tile_state_at(states, seq, h, start, link, spec), k_block, v_block, spec)
+            node = load_block(node_copy_at(states, spec.H, seq, h, start, link, spec), k_block, v_block, spec)
             weights = level_scale(level_scales, seq, h, start, link + LOG_TILE + 1, spec)
             acc += dot(queries, node, None, spec) * weights[:, None]
 

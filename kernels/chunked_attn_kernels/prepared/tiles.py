@@ -62,29 +62,42 @@ def store_prepared(
     store_tile(prepared_rows(x, spec), seq, h, start, column, tile, spec.K)
 
 
-def empty_tile_states(call: Call) -> TileStates:
-    """`tile_state_at` has the layout."""
-    DEPTH = call.tiling.DEPTH
+def empty_tile_states(call: Call, heads: int) -> TileStates:
+    """`tile_state_at` and `node_copy_at` have the layouts."""
+    K, VP, DEPTH = call.problem.K, call.tiling.VP, call.tiling.DEPTH
     columns = 1 if not call.problem.levels else DEPTH if call.problem.offset else (DEPTH + 1) // 2
-    return TileStates(call.matrices(call.tiles, columns))
+    return TileStates(call.schedule.empty(call.tiles, columns, heads, K, VP, dtype=call.operand_dtype))
 
 
 @triton.jit
 def tile_state_at(
-    states: tl.tensor, seq: Sequence, h: tl.tensor, start: tl.tensor, link: tl.tensor, spec: tl.constexpr
+    states: tl.tensor, seq: Sequence, h: tl.tensor, start: tl.tensor, spec: tl.constexpr
 ) -> tl.tensor:
-    """A tile's own copy of the flat state, or of the node `link`."""
-    index = tile_index(seq, start)
-    if spec.levels and spec.offset:
-        index = index * spec.DEPTH + link
-    elif spec.levels:
+    """A tile's own K x VP matrix, such as its copy of the flat state."""
+    return matrix_at(states, tile_index(seq, start), h, spec, spec.VP)
+
+
+@triton.jit
+def node_copy_at(
+    states: tl.tensor,
+    heads: tl.tensor,
+    seq: Sequence,
+    slot: tl.tensor,
+    start: tl.tensor,
+    link: tl.tensor,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    """A tile's own copy of the node `link`, for head number `slot` of the `heads` that `states` holds."""
+    if spec.offset:
+        index = tile_index(seq, start) * spec.DEPTH + link
+    else:
         # Node j is read by the tiles whose bit j is set. Counted from position 0, that is at most half of a
         # sequence's tiles, so two nodes share a column: each takes every second row, in the order of its
         # readers.
         tile = start // TILE
         rank = (tile >> (link + 1) << link) + (tile & ((1 << link) - 1))
         index = (seq.tile0 + 2 * rank + (link & 1)) * ((spec.DEPTH + 1) // 2) + link // 2
-    return matrix_at(states, index, h, spec, spec.VP)
+    return states + (index * heads + slot) * (spec.K * spec.VP)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from ..buffers import Buckets, Gradients, Inputs, Prepared
 from ..call import Call, Packing, Rows, kernel, rows
 from ..launch import Buffer
 from ..shared.links import bucket_at, buckets_written, count_links, pop_link
-from ..shared.positions import TILE, Sequence, block_range, level_between, locate, split, tile_index
+from ..shared.positions import TILE, Sequence, block_range, level_between, locate, split
 from ..shared.tiles import (
     dot,
     load_block,
@@ -20,13 +20,12 @@ from ..shared.tiles import (
     load_square,
     load_tile,
     load_values,
-    matrix_at,
     store_square,
     store_tile,
     value_products,
 )
 from ..shared.weights import scaled, sum_by_level
-from .tiles import load_prepared, prefix_at, store_prepared
+from .tiles import load_prepared, prefix_at, store_prepared, tile_state_at
 
 
 @triton.jit
@@ -51,7 +50,7 @@ def _target(
     spec: tl.constexpr,
 ) -> tl.tuple:
     """dN, and which tokens write into it: only the final state's buckets take a part of a tile."""
-    matrix = matrix_at(dwritten, tile_index(seq, start), h, spec, spec.VP)
+    matrix = tile_state_at(dwritten, seq, h, start, spec)
     writes = tl.full((TILE,), True, tl.int1)
     if spec.levels:
         _, hi = block_range(seq, start, spec.SEGMENT)

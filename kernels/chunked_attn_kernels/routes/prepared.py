@@ -17,8 +17,8 @@ from ..gate.gradient import empty_dg_parts, gate_gradient
 from ..gate.sums import gate_sums
 from ..keeping import Group
 from ..launch import Buffer
-from ..prepared.link_gradient import Prefixes, link_gradient
-from ..prepared.nodes import node_gradients, sweep_nodes
+from ..prepared.link_gradient import Prefixes, empty_dtransitions, link_gradient
+from ..prepared.nodes import head_ranges, node_gradients, sweep_nodes
 from ..prepared.prefix_gradient import moved_gradient, prefix_gradient
 from ..prepared.read import prepared_read
 from ..prepared.scan import prepared_scan
@@ -99,7 +99,18 @@ def scan_backward(call: Call, x: Inputs, upstream: Upstream, out: Gradients) -> 
         call, dfinal=upstream.dfinal, transitions=transitions, dbuckets=dbuckets, dinitial=out.initial
     )
     dstates = state_gradients(call, x, tiles=tiles, do=do, dbuckets=dbuckets)
-    dtransitions = link_gradient(call, x, tiles=tiles, do=do, states=states, dstates=dstates, dtiles=dtiles)
+    dtransitions = empty_dtransitions(call)
+    link_gradient(
+        call,
+        x,
+        tiles=tiles,
+        do=do,
+        states=states,
+        dstates=dstates,
+        dtiles=dtiles,
+        dtransitions=dtransitions,
+        heads=range(call.problem.H),
+    )
     write_gradient(
         call,
         x,
@@ -117,7 +128,7 @@ def scan_backward(call: Call, x: Inputs, upstream: Upstream, out: Gradients) -> 
 def tree_forward(call: Call, x: Inputs, out: Outputs) -> None:
     tiles, moved = _prepare(call, x), call.per_token(call.problem.H, call.problem.K)
     buckets, _ = carried(call, x, tiles, final=out.final, moved=moved)
-    states = sweep_nodes(call, v=x.v, tiles=tiles)
+    states = sweep_nodes(call, v=x.v, tiles=tiles, heads=range(call.problem.H))
     prepared_read(call, x, tiles=tiles, moved=moved, states=states, buckets=buckets, o=out.o)
 
 
@@ -134,19 +145,25 @@ def tree_backward(call: Call, x: Inputs, upstream: Upstream, out: Gradients) -> 
     dmoved, dscale_parts = moved_gradient(call, x, moved=moved, do=do, buckets=buckets)
     dprefixes = prefix_gradient(call, tiles=tiles, dmoved=dmoved, buckets=buckets, dbuckets=dbuckets)
 
-    states = sweep_nodes(call, v=x.v, tiles=tiles)
-    dstates, dwritten = node_gradients(call, x, tiles=tiles, do=do, dbuckets=dbuckets)
-    dtransitions = link_gradient(
-        call,
-        x,
-        tiles=tiles,
-        do=do,
-        states=states,
-        dstates=dstates,
-        prefixes=Prefixes(before=prefixes, gradient_after=dprefixes, dmoved=dmoved),
-        dtiles=dtiles,
-        dscale_parts=dscale_parts,
-    )
+    dwritten, dtransitions = call.matrices(call.tiles), empty_dtransitions(call)
+    for heads in head_ranges(call):
+        states = sweep_nodes(call, v=x.v, tiles=tiles, heads=heads)
+        dstates = node_gradients(
+            call, x, tiles=tiles, do=do, dbuckets=dbuckets, dwritten=dwritten, heads=heads
+        )
+        link_gradient(
+            call,
+            x,
+            tiles=tiles,
+            do=do,
+            states=states,
+            dstates=dstates,
+            prefixes=Prefixes(before=prefixes, gradient_after=dprefixes, dmoved=dmoved),
+            dtiles=dtiles,
+            dtransitions=dtransitions,
+            dscale_parts=dscale_parts,
+            heads=heads,
+        )
     write_gradient(
         call,
         x,

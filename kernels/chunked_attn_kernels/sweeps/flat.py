@@ -47,7 +47,7 @@ def sweep_kernel(
     column = block * spec.SV
     state = load_swept(bucket_at(buckets, seq, h, lo, 0, U, spec), column, inherits(seq, lo, spec), spec)
     for start in range(lo & -TILE, hi, TILE):
-        store_swept(tile_state_at(states, seq, h, start, 0, spec), column, state, True, spec, spec.VP)
+        store_swept(tile_state_at(states, seq, h, start, spec), column, state, True, spec, spec.VP)
         values = load_values(v, seq, h, start, column, spec.SV, spec)
         state, written = advance(state, values, k, tiles, seq, h, start, spec)
         if residuals is not None:
@@ -103,7 +103,7 @@ def sweep_gradient_kernel(
             if derrors is not None:
                 store_tile(derrors, seq, h, start, column, tl.trans(as_operand(part, spec)), spec.V)
         if dstates is not None:
-            store_swept(tile_state_at(dstates, seq, h, start, 0, spec), column, after, True, spec, spec.VP)
+            store_swept(tile_state_at(dstates, seq, h, start, spec), column, after, True, spec, spec.VP)
 
     if dstates is None:
         store_bucket_gradient(dbuckets, dinitial, seq, h, lo, 0, 0, column, tl.trans(gradient), U, spec)
@@ -112,7 +112,7 @@ def sweep_gradient_kernel(
 def sweep(
     call: Call, x: Inputs, *, tiles: Prepared | Solved, buckets: Buckets, residuals: Buffer | None = None
 ) -> TileStates:
-    states = empty_tile_states(call)
+    states = empty_tile_states(call, call.problem.H)
     call.launch(
         sweep_kernel,
         call.segments * call.problem.H * call.tiling.SWEEPS,
@@ -177,7 +177,7 @@ def state_gradients(
     derrors: Buffer | None = None,
 ) -> TileStates:
     """For solved tiles it fills `dv` too, and `derrors`, which is the same in the operands' type."""
-    dstates = empty_tile_states(call)
+    dstates = empty_tile_states(call, call.problem.H)
     _launch_gradient(
         call,
         x,
