@@ -7,7 +7,7 @@ MAX_LEVELS = 32
 MAX_STEPS = 16  # tokens a row in `decode_steps`
 KERNEL_CHUNKS = (64, 128)
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-MAX_CONV_WIDTH = 8  # the kernels unroll W² taps
+MAX_CONV_WIDTH = 8  # a thread holds W rows, weights and sums
 MAX_NORM_WIDTH = 16384  # a program holds a whole row
 
 

@@ -51,12 +51,14 @@ def convolve(x, weight, bias, history, bounds=None, activation="silu"):
 @pytest.mark.parametrize(
     ("B", "T", "D", "W", "bounds", "extras", "activation", "dtype"),
     [
-        (2, 19, 70, 4, None, False, "silu", torch.float32),
+        (2, 19, 130, 4, None, False, "silu", torch.float32),
         (2, 2, 5, 4, None, True, "silu", torch.float32),
         (1, 261, 3, 2, None, True, "identity", torch.float32),  # two backward programs
         (1, 9, 1, 1, None, False, "silu", torch.float32),
         (1, 5, 4, 8, None, True, "silu", torch.float16),
         (1, 40, 6, 4, [0, 0, 1, 3, 3, 33, 37], True, "silu", torch.float32),
+        (1, 530, 3, 4, [0, 2, 255, 256, 256, 258, 510], True, "silu", torch.float32),  # at the spans' ends
+        (1, 300, 2, 3, [0, *range(200, 290, 2)], False, "silu", torch.float32),  # two steps of the search
         (1, 20, 6, 3, [0, 7, 8, 20], False, "silu", torch.bfloat16),
     ],
 )

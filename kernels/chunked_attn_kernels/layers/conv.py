@@ -2,9 +2,10 @@
 
     y[t] = activation(bias + sum_j weight[:, j] * x[t - (W-1) + j])
 
-Positions before a sequence's start read its history [N, W-1, D], or zero without one. Every row of a
-tile carries the bounds of its own sequence, so a tile may span any number of packed sequences. In the
-kernels, t counts the B * T tokens of the whole batch.
+Positions before a sequence's start read its history [N, W-1, D], or zero without one. A program takes a span
+of tokens, one sequence's piece of it at a time, and cuts the piece into strips. Each warp walks along a strip
+with the latest rows in its registers, so a token is loaded and convolved once. A row is [STRIPS, CHANNELS],
+and t counts the B * T tokens of the whole batch.
 """
 
 from typing import Any, NamedTuple
@@ -12,17 +13,18 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ..call import batch_gap
-from ..launch import Buffer, Schedule, cdiv, compile_time, power_of_2, scheduled
+from ..launch import Buffer, Schedule, cdiv, compile_time, constant, scheduled
 from ..settings import Tuning
+from ..shared.positions import find_sequence, only_if, packed_boundary
 from .activation import activate, through_activation
 
-# Tiles are [tokens, channels]. A backward program sums the weight's gradient over several tiles.
-FORWARD_TOKENS, BACKWARD_TOKENS, CHANNELS = 16, 8, 64
-BACKWARD_TILES = 32
+_CHANNELS = 128
+_SPAN = 256
 _TUNING = Tuning(warps=4, stages=1)
+STRIPS, CHANNELS, SPAN = constant(_TUNING.warps), constant(_CHANNELS), constant(_SPAN)
+BURST = constant(8)  # Rows whose loads are in flight together.
 
 
 class Strided(NamedTuple):
@@ -48,199 +50,212 @@ class Inputs(NamedTuple):
 
 class Spec(NamedTuple):
     W: int
-    BT: int
-    BD: int
     has_bias: bool
     has_history: bool
     packed: bool
     activation: str
 
 
-@triton.jit
-def _load(x: Strided, b: tl.tensor, t: tl.tensor, d: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    at = b * x.gap + t[:, None] * x.token + d[None, :] * x.channel
-    return tl.load(x.ptr + at, mask, other=0.0).to(tl.float32)
+class Sequence(NamedTuple):
+    n: Any
+    b: Any
+    start: Any
+    end: Any
 
 
 @triton.jit
-def _bounds(cu_seqlens: tl.tensor, n: tl.tensor, N: tl.tensor, T: tl.tensor) -> tl.tuple:
-    """Bounds of packed sequences n. Those past the last one are empty."""
-    start = tl.load(cu_seqlens + n, n < N, other=0).to(tl.int64)
-    end = tl.load(cu_seqlens + n + 1, n < N, other=0).to(tl.int64)
-    return tl.maximum(start, 0), tl.minimum(end, T)
+def _program(D: tl.tensor) -> tl.tuple:
+    """This program's index among those of its channels, and the channels [1,CHANNELS]."""
+    pid, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(D, CHANNELS)
+    return pid // blocks, pid % blocks * CHANNELS + tl.arange(0, CHANNELS)[None, :]
 
 
 @triton.jit
-def _sequences(
-    cu_seqlens: tl.tensor,
-    owner: tl.tensor,
-    b: tl.tensor,
-    t: tl.tensor,
-    N: tl.tensor,
-    T: tl.tensor,
-    spec: tl.constexpr,
+def _span(
+    index: tl.tensor, cu_seqlens: tl.tensor, N: tl.tensor, T: tl.tensor, spec: tl.constexpr
 ) -> tl.tuple:
-    """For each token [BT]: its sequence, and where that starts and ends."""
+    """The tokens [first, last) of a span, and the sequence in which it begins."""
+    b, block = index // tl.cdiv(T, SPAN), index % tl.cdiv(T, SPAN)
+    first = b * T + block * SPAN
+    n = find_sequence(cu_seqlens, first, 1, 0, T, N).to(tl.int64) if spec.packed else b
+    return first, tl.minimum(first + SPAN, b * T + T), n
+
+
+@triton.jit
+def _sequence(
+    n: tl.tensor, cu_seqlens: tl.tensor, N: tl.tensor, T: tl.tensor, spec: tl.constexpr
+) -> Sequence:
+    """Number N is empty. It stands for the tokens after the last packed sequence."""
     if spec.packed:
-        n = tl.where(t < T, tl.load(owner + t, t < T, other=0), N)
-        start, end = _bounds(cu_seqlens, n, N, T)
+        start = packed_boundary(cu_seqlens + n, n < N, T).to(tl.int64)
+        return Sequence(
+            n, tl.zeros_like(n), start, packed_boundary(cu_seqlens + n + 1, n < N, T).to(tl.int64)
+        )
     else:
-        n = tl.zeros_like(t) + b
-        start, end = n * T, n * T + T
-    return n, start, end
+        return Sequence(n, n, n * T, n * T + T)
 
 
 @triton.jit
-def _tap(
-    inputs: Inputs,
-    b: tl.tensor,
-    t: tl.tensor,
-    d: tl.tensor,
-    sequences: tl.tuple,
-    D: tl.tensor,
-    spec: tl.constexpr,
-) -> tl.tensor:
-    """The input [BT,BD] at positions t, as the given sequences see it."""
-    n, start, end = sequences
-    x = _load(inputs, b, t, d, ((t >= start) & (t < end))[:, None] & (d < D)[None, :])
-    if spec.has_history:
-        row = t - start + (spec.W - 1)
-        old = ((row >= 0) & (t < start) & (start < end))[:, None] & (d < D)[None, :]
-        at = (n * (spec.W - 1) + row)[:, None] * D + d[None, :]
-        x += tl.load(inputs.history + at, old, other=0.0).to(tl.float32)
-    return x
+def _strips(seq: Sequence, first: tl.tensor, last: tl.tensor, N: tl.tensor) -> tl.tuple:
+    """Where the sequence's piece of [first, last) ends, and its strips: their length and [lo, hi)."""
+    stop = tl.where(seq.n < N, tl.minimum(tl.maximum(seq.end, first), last), last)
+    length = tl.cdiv((stop - first).to(tl.int32), STRIPS)
+    lo = first + tl.arange(0, STRIPS)[:, None] * length
+    return stop, length, lo, tl.minimum(lo + length, stop)
 
 
 @triton.jit
-def _weight(inputs: Inputs, d: tl.tensor, j: tl.tensor, D: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    return tl.load(inputs.weight + d * spec.W + j, d < D, other=0.0).to(tl.float32)[None, :]
+def _rows(
+    x: Strided, seq: Sequence, t: tl.tensor, end: tl.tensor, d: tl.tensor, D: tl.tensor, COUNT: tl.constexpr
+) -> tl.tuple:
+    """The rows from t on, which are zero from `end` on."""
+    at = x.ptr + seq.b * x.gap + t * x.token + d * x.channel
+    left = tl.minimum(tl.maximum(end - t, 0), COUNT).to(tl.int32)
+    rows: tl.tuple = ()
+    for i in tl.static_range(COUNT):
+        rows += (tl.load(at, (i < left) & (d < D), other=0.0).to(tl.float32),)
+        at += x.token
+    return rows
+
+
+@triton.jit
+def _rows_before(
+    inputs: Inputs, seq: Sequence, t: tl.tensor, d: tl.tensor, D: tl.tensor, spec: tl.constexpr
+) -> tl.tuple:
+    """The W-1 inputs before t, as its sequence sees them."""
+    rows: tl.tuple = ()
+    for i in tl.static_range(spec.W - 1):
+        s, wanted = t + (i + 1 - spec.W), (t >= seq.start) & (t < seq.end) & (d < D)
+        at = inputs.ptr + seq.b * inputs.gap + s * inputs.token + d * inputs.channel
+        row = tl.load(at, wanted & (s >= seq.start), other=0.0).to(tl.float32)
+        if spec.has_history:
+            at = inputs.history + ((seq.n + 1) * (spec.W - 1) + s - seq.start) * D + d
+            row += tl.load(at, wanted & (s < seq.start), other=0.0).to(tl.float32)
+        rows += (row,)
+    return rows
+
+
+@triton.jit
+def _parameters(inputs: Inputs, d: tl.tensor, D: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """The W weights, and the bias."""
+    weights: tl.tuple = ()
+    for j in tl.static_range(spec.W):
+        weights += (tl.load(inputs.weight + d * spec.W + j, d < D, other=0.0).to(tl.float32),)
+    if spec.has_bias:
+        return weights, tl.load(inputs.bias + d, d < D, other=0.0).to(tl.float32)
+    else:
+        return weights, tl.zeros_like(weights[0])
+
+
+@triton.jit
+def _zeros(like: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    rows: tl.tuple = ()
+    for _ in tl.static_range(COUNT):
+        rows += (tl.zeros(like.shape, tl.float32),)
+    return rows
 
 
 @triton.jit
 def _convolve(
-    inputs: Inputs,
-    b: tl.tensor,
-    t: tl.tensor,
-    SHIFT: tl.constexpr,
-    d: tl.tensor,
-    sequences: tl.tuple,
-    D: tl.tensor,
-    spec: tl.constexpr,
+    weights: tl.tuple, bias: tl.tensor, x: tl.tuple, i: tl.constexpr, spec: tl.constexpr
 ) -> tl.tensor:
-    """The sum before the activation, at t + SHIFT. Constant shifts let the compiler share the loads."""
-    total = tl.zeros((spec.BT, spec.BD), tl.float32)
-    if spec.has_bias:
-        total += tl.load(inputs.bias + d, d < D, other=0.0).to(tl.float32)[None, :]
+    """The sum before the activation, over the W rows of x from number i on."""
+    total = bias
     for j in tl.static_range(spec.W):
-        x = _tap(inputs, b, t + (SHIFT + j + 1 - spec.W), d, sequences, D, spec)
-        total += _weight(inputs, d, j, D, spec) * x
+        total = total + weights[j] * x[i + j]
     return total
 
 
 @triton.jit
-def _sum_gradient(
-    inputs: Inputs,
-    dy: Strided,
-    b: tl.tensor,
-    t: tl.tensor,
-    SHIFT: tl.constexpr,
-    d: tl.tensor,
-    sequences: tl.tuple,
-    D: tl.tensor,
-    spec: tl.constexpr,
-) -> tl.tensor:
-    """The gradient of _convolve, zero where t + SHIFT is outside the sequence."""
-    _, start, end = sequences
-    inside = ((t + SHIFT >= start) & (t + SHIFT < end))[:, None] & (d < D)[None, :]
-    total = _convolve(inputs, b, t, SHIFT, d, sequences, D, spec)
-    return tl.where(
-        inside, through_activation(_load(dy, b, t + SHIFT, d, inside), total, spec.activation), 0.0
-    )
-
-
-@triton.jit
-def _input_gradient(
-    inputs: Inputs,
-    dy: Strided,
-    b: tl.tensor,
-    t: tl.tensor,
-    d: tl.tensor,
-    sequences: tl.tuple,
-    D: tl.tensor,
-    spec: tl.constexpr,
-) -> tl.tensor:
-    dx = tl.zeros((spec.BT, spec.BD), tl.float32)
-    for i in tl.static_range(spec.W):
-        dtotal = _sum_gradient(inputs, dy, b, t, i, d, sequences, D, spec)
-        dx += _weight(inputs, d, spec.W - 1 - i, D, spec) * dtotal
+def _input_gradient(weights: tl.tuple, dtotals: tl.tuple, i: tl.constexpr, spec: tl.constexpr) -> tl.tensor:
+    """That of row i, from the gradients of the W sums that it enters."""
+    dx = weights[spec.W - 1] * dtotals[i]
+    for j in tl.static_range(1, spec.W):
+        dx += weights[spec.W - 1 - j] * dtotals[i + j]
     return dx
-
-
-@triton.jit
-def _program(D: tl.tensor, spec: tl.constexpr) -> tl.tuple:
-    """This program's index among those of its channels, and the channels [BD]."""
-    pid, blocks = tl.program_id(0).to(tl.int64), tl.cdiv(D, spec.BD)
-    return pid // blocks, pid % blocks * spec.BD + tl.arange(0, spec.BD)
 
 
 @triton.jit(do_not_specialize=["N", "T"])
 def conv_forward_kernel(
     inputs: Inputs,
     cu_seqlens: tl.tensor,
-    owner: tl.tensor,
     y: tl.tensor,
     N: tl.tensor,
     T: tl.tensor,
     D: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
-    tile, d = _program(D, spec)
-    b = tile // tl.cdiv(T, spec.BT)
-    t = b * T + tile % tl.cdiv(T, spec.BT) * spec.BT + tl.arange(0, spec.BT)
-    sequences = _sequences(cu_seqlens, owner, b, t, N, T, spec)
-    out = activate(_convolve(inputs, b, t, 0, d, sequences, D, spec), spec.activation)
-    out = tl.where((t < sequences[2])[:, None], out, 0.0)
-    at = t[:, None] * D + d[None, :]
-    tl.store(y + at, out.to(y.dtype.element_ty), (t < b * T + T)[:, None] & (d < D)[None, :])
+    index, d = _program(D)
+    weights, bias = _parameters(inputs, d, D, spec)
+    first, last, n = _span(index, cu_seqlens, N, T, spec)
+    while first < last:
+        seq = _sequence(n, cu_seqlens, N, T, spec)
+        first, length, lo, hi = _strips(seq, first, last, N)
+        before = _rows_before(inputs, seq, lo, d, D, spec)
+        for offset in range(0, length, BURST):
+            t = lo + offset
+            x = before + _rows(inputs, seq, t, tl.minimum(hi, seq.end), d, D, BURST)
+            at, left = y + t * D + d, (hi - t).to(tl.int32)
+            for i in tl.static_range(BURST):
+                out = activate(_convolve(weights, bias, x, i, spec), spec.activation)
+                if spec.packed:
+                    out = tl.where(n < N, out, 0.0)
+                tl.store(at, out.to(y.dtype.element_ty), (i < left) & (d < D))
+                at += D
+            before = x[BURST:]
+        n += 1
 
 
-@triton.jit(do_not_specialize=["N", "T", "span"])
+@triton.jit(do_not_specialize=["N", "T"])
 def conv_backward_kernel(
     inputs: Inputs,
     cu_seqlens: tl.tensor,
-    owner: tl.tensor,
     dy: Strided,
     dx: tl.tensor,
     partial: tl.tensor,
     N: tl.tensor,
     T: tl.tensor,
     D: tl.tensor,
-    span: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
-    """Writes dx for `span` tokens, and their share [W+1,D] of the gradients of weight and bias."""
-    part, d = _program(D, spec)
-    b = part // tl.cdiv(T, span)
-    first = part % tl.cdiv(T, span) * span
-    # W+1 tiles [BT,BD], reduced over tokens once, after the loop.
-    sums = ()  # type: tuple
-    for _ in tl.static_range(spec.W + 1):
-        sums += (tl.zeros((spec.BT, spec.BD), tl.float32),)
+    """Writes dx for a span, and its share [W+1,D] of the gradients of weight and bias.
 
-    for offset in range(0, tl.minimum(span, T - first).to(tl.int32), spec.BT):
-        t = b * T + first + offset + tl.arange(0, spec.BT)
-        sequences = _sequences(cu_seqlens, owner, b, t, N, T, spec)
-        dtotal = _sum_gradient(inputs, dy, b, t, 0, d, sequences, D, spec)
-        updated = ()  # type: tuple
-        for j in tl.static_range(spec.W):
-            updated += (sums[j] + dtotal * _tap(inputs, b, t + (j + 1 - spec.W), d, sequences, D, spec),)
-        sums = updated + (sums[spec.W] + dtotal,)  # noqa: RUF005 (Triton has no starred tuples)
-        out = _input_gradient(inputs, dy, b, t, d, sequences, D, spec)
-        at = t[:, None] * D + d[None, :]
-        tl.store(dx + at, out.to(dx.dtype.element_ty), (t < b * T + T)[:, None] & (d < D)[None, :])
+    A token's dx is complete W-1 tokens later, so a strip is walked that far past its end.
+    """
+    index, d = _program(D)
+    weights, bias = _parameters(inputs, d, D, spec)
+    first, last, n = _span(index, cu_seqlens, N, T, spec)
+    blank = tl.zeros((STRIPS, CHANNELS), tl.float32)
+    dweights, dbias = _zeros(blank, spec.W), blank
+    while first < last:
+        seq = _sequence(n, cu_seqlens, N, T, spec)
+        first, length, lo, hi = _strips(seq, first, last, N)
+        end = tl.minimum(hi + (spec.W - 1), seq.end)
+        before, dtotals_before = _rows_before(inputs, seq, lo, d, D, spec), _zeros(blank, spec.W - 1)
+        for offset in range(0, length + (spec.W - 1), BURST):
+            t = lo + offset
+            x = before + _rows(inputs, seq, t, end, d, D, BURST)
+            douts, dtotals = _rows(dy, seq, t, end, d, D, BURST), dtotals_before
+            at, left = dx + (t - (spec.W - 1)) * D + d, (hi - t).to(tl.int32)
+            for i in tl.static_range(BURST):
+                dtotal = through_activation(douts[i], _convolve(weights, bias, x, i, spec), spec.activation)
+                dtotals += (dtotal,)
+                own = tl.where(i < left, dtotal, 0.0)
+                updated: tl.tuple = ()
+                for j in tl.static_range(spec.W):
+                    updated += (dweights[j] + own * x[i + j],)
+                dweights, dbias = updated, dbias + own
 
-    for j in tl.static_range(spec.W + 1):
-        tl.store(partial + (part * (spec.W + 1) + j) * D + d, tl.sum(sums[j], 0), d < D)
+                done = only_if((i - (spec.W - 1) < left) & (d < D), offset + i >= spec.W - 1)
+                tl.store(at, _input_gradient(weights, dtotals, i, spec).to(dx.dtype.element_ty), done)
+                at += D
+            before, dtotals_before = x[BURST:], dtotals[BURST:]
+        n += 1
+
+    share = partial + index * (spec.W + 1) * D + d
+    for j in tl.static_range(spec.W):
+        tl.store(share + j * D, tl.sum(dweights[j], 0, keep_dims=True), d < D)
+    tl.store(share + spec.W * D, tl.sum(dbias, 0, keep_dims=True), d < D)
 
 
 @triton.jit(do_not_specialize=["N", "T"])
@@ -254,32 +269,24 @@ def conv_history_backward_kernel(
     D: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
-    """A history's gradient is that of the W-1 positions before its sequence's start."""
-    sequence, d = _program(D, spec)
-    row = tl.arange(0, spec.BT).to(tl.int64)
-    n = tl.zeros_like(row) + sequence
-    if spec.packed:
-        b = 0
-        start, end = _bounds(cu_seqlens, n, N, T)
-    else:
-        b = sequence
-        start, end = n * T, n * T + T
-    out = _input_gradient(inputs, dy, b, start - (spec.W - 1) + row, d, (n, start, end), D, spec)
-    at = (n * (spec.W - 1) + row)[:, None] * D + d[None, :]
-    tl.store(dhistory + at, out.to(dhistory.dtype.element_ty), (row < spec.W - 1)[:, None] & (d < D)[None, :])
+    """A history enters the sums of its sequence's first W-1 tokens. Here a row is [1,CHANNELS]."""
+    n, d = _program(D)
+    weights, bias = _parameters(inputs, d, D, spec)
+    seq = _sequence(n, cu_seqlens, N, T, spec)
+    t = seq.start + tl.zeros((1, 1), tl.int64)
+    x = _rows_before(inputs, seq, t, d, D, spec) + _rows(inputs, seq, t, seq.end, d, D, spec.W - 1)
+    douts, dtotals = _rows(dy, seq, t, seq.end, d, D, spec.W - 1), _zeros(d, spec.W - 1)
+    for i in tl.static_range(spec.W - 1):
+        dtotals += (through_activation(douts[i], _convolve(weights, bias, x, i, spec), spec.activation),)
+        out = _input_gradient(weights, dtotals, i, spec).to(dhistory.dtype.element_ty)
+        tl.store(dhistory + (n * (spec.W - 1) + i) * D + d, out, d < D)
 
 
 def _strided(x: Buffer) -> Strided:
     return Strided(x, batch_gap(x), *x.strides[1:])
 
 
-def _owners(cu_seqlens: Tensor, tokens: int) -> Tensor:
-    """The sequence of each packed token."""
-    positions = torch.arange(tokens, device=cu_seqlens.device, dtype=cu_seqlens.dtype)
-    return torch.searchsorted(cu_seqlens[1:], positions, right=True)
-
-
-def _prepare(
+def _shared_arguments(
     schedule: Schedule,
     x: Buffer,
     weight: Buffer,
@@ -287,19 +294,20 @@ def _prepare(
     history: Buffer | None,
     cu_seqlens: Buffer | None,
     activation: str,
-) -> tuple[dict[str, Any], Buffer | None, Spec]:
-    """The kernels' shared arguments, each token's sequence if they are packed, and the forward spec."""
+) -> dict[str, Any]:
     B, T, D = x.shape
-    weight, cu_seqlens = schedule.dense(weight), schedule.dense(cu_seqlens)
+    weight = schedule.dense(weight)
     # `weight` stands in for the tuple's absent tensors, which the kernels then do not read.
     inputs = Inputs(*_strided(x), weight, schedule.dense(bias or weight), schedule.dense(history or weight))
     has_bias, has_history, packed = (y is not None for y in (bias, history, cu_seqlens))
-    spec = Spec(weight.shape[1], FORWARD_TOKENS, CHANNELS, has_bias, has_history, packed, activation)
-    N, owner = B, None
-    if cu_seqlens is not None:
-        N = cu_seqlens.shape[0] - 1
-        owner = schedule.compute(lambda bounds: _owners(bounds, T), cu_seqlens, shape=(T,), dtype=torch.int64)
-    return {"inputs": inputs, "cu_seqlens": cu_seqlens, "N": N, "T": T, "D": D}, owner, spec
+    return {
+        "inputs": inputs,
+        "cu_seqlens": schedule.dense(cu_seqlens),
+        "N": B if cu_seqlens is None else cu_seqlens.shape[0] - 1,
+        "T": T,
+        "D": D,
+        "spec": compile_time(Spec(weight.shape[1], has_bias, has_history, packed, activation)),
+    }
 
 
 @scheduled
@@ -313,12 +321,9 @@ def conv_forward(
     activation: str,
 ) -> Buffer:
     B, T, D = x.shape
-    shared, owner, spec = _prepare(schedule, x, weight, bias, history, cu_seqlens, activation)
+    shared = _shared_arguments(schedule, x, weight, bias, history, cu_seqlens, activation)
     y = schedule.empty(B, T, D, dtype=x.dtype)
-    programs = B * cdiv(T, spec.BT) * cdiv(D, spec.BD)
-    schedule.launch(
-        conv_forward_kernel, programs, _TUNING, **shared, owner=owner, y=y, spec=compile_time(spec)
-    )
+    schedule.launch(conv_forward_kernel, B * cdiv(T, _SPAN) * cdiv(D, _CHANNELS), _TUNING, **shared, y=y)
     return y
 
 
@@ -335,33 +340,18 @@ def conv_backward(
 ) -> tuple[Buffer, Buffer, Buffer, Buffer | None]:
     """The gradients of x, weight (fp32), bias (fp32, whether or not there is one) and history."""
     (B, T, D), W = x.shape, weight.shape[1]
-    shared, owner, spec = _prepare(schedule, x, weight, bias, history, cu_seqlens, activation)
-    span, blocks = BACKWARD_TILES * BACKWARD_TOKENS, cdiv(D, spec.BD)
-    dx = schedule.empty(B, T, D, dtype=x.dtype)
-    partial = schedule.empty(B * cdiv(T, span), W + 1, D)
+    shared = _shared_arguments(schedule, x, weight, bias, history, cu_seqlens, activation)
+    spans, blocks = B * cdiv(T, _SPAN), cdiv(D, _CHANNELS)
+    dx, partial = schedule.empty(B, T, D, dtype=x.dtype), schedule.empty(spans, W + 1, D)
     schedule.launch(
-        conv_backward_kernel,
-        partial.shape[0] * blocks,
-        _TUNING,
-        **shared,
-        owner=owner,
-        dy=_strided(dy),
-        dx=dx,
-        partial=partial,
-        span=span,
-        spec=compile_time(spec._replace(BT=BACKWARD_TOKENS)),
+        conv_backward_kernel, spans * blocks, _TUNING, **shared, dy=_strided(dy), dx=dx, partial=partial
     )
     dhistory = None
     if history is not None:
         dhistory = schedule.empty(*history.shape, dtype=history.dtype)
+        programs = shared["N"] * blocks
         schedule.launch(
-            conv_history_backward_kernel,
-            shared["N"] * blocks,
-            _TUNING,
-            **shared,
-            dy=_strided(dy),
-            dhistory=dhistory,
-            spec=compile_time(spec._replace(BT=power_of_2(W))),
+            conv_history_backward_kernel, programs, _TUNING, **shared, dy=_strided(dy), dhistory=dhistory
         )
     total = schedule.compute(lambda parts: parts.sum(0), partial, shape=(W + 1, D), dtype=torch.float32)
     dweight = schedule.compute(lambda both: both[:W].T, total, shape=(D, W), dtype=torch.float32)

@@ -7,7 +7,7 @@ import triton.language as tl
 from .. import plan
 from ..call import Call, Packing, kernel
 from ..launch import Buffer, cdiv
-from ..shared.positions import TILE, packed_row
+from ..shared.positions import TILE, packed_boundary
 
 
 @kernel
@@ -20,8 +20,8 @@ def clear_outside_kernel(
     spec: tl.constexpr,
     WIDTHS: tl.constexpr,
 ) -> None:
-    lo = packed_row(packing.cu_seqlens, True, T)
-    hi = packed_row(packing.cu_seqlens + N, True, T)
+    lo = packed_boundary(packing.cu_seqlens, True, T)
+    hi = packed_boundary(packing.cu_seqlens + N, True, T)
     start = tl.program_id(0) * TILE
     if (start >= lo) & (start + TILE <= hi):
         return

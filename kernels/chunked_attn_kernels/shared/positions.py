@@ -67,8 +67,8 @@ def sequence(n: tl.tensor, packing: Packing, T: tl.tensor, spec: tl.constexpr) -
     else:
         first = tl.zeros_like(n)
     if spec.packed:
-        row = packed_row(packing.cu_seqlens + n, True, T)
-        length = tl.maximum(packed_row(packing.cu_seqlens + n + 1, True, T) - row, 0)
+        row = packed_boundary(packing.cu_seqlens + n, True, T)
+        length = tl.maximum(packed_boundary(packing.cu_seqlens + n + 1, True, T) - row, 0)
         b = tl.zeros_like(wide)
         tile = row // TILE + wide * (1 + spec.offset)
         segment = row // spec.SEGMENT + wide * (1 + spec.offset)
@@ -92,9 +92,32 @@ def sequence(n: tl.tensor, packing: Packing, T: tl.tensor, spec: tl.constexpr) -
 
 
 @triton.jit
-def packed_row(pointer: tl.tensor, mask: tl.tensor, T: tl.tensor) -> tl.tensor:
+def packed_boundary(pointer: tl.tensor, mask: tl.tensor, T: tl.tensor) -> tl.tensor:
     # Nobody has checked these values, and they must not lead outside the tensors.
-    return tl.minimum(tl.maximum(tl.load(pointer, mask=mask, other=0), 0), T).to(tl.int32)
+    return tl.minimum(tl.maximum(tl.load(pointer, mask=mask, other=0), 0), T).to(T.dtype)
+
+
+@triton.jit
+def find_sequence(
+    cu_seqlens: tl.tensor,
+    block_index: tl.tensor,
+    SIZE: tl.constexpr,
+    SPARE: tl.constexpr,
+    T: tl.tensor,
+    N: tl.tensor,
+) -> tl.tensor:
+    """The owner of a block, if sequence n owns those from cu_seqlens[n] // SIZE + n * SPARE on."""
+    n = tl.zeros_like(N)
+    count = N
+    while count > 1:  # Each step searches 32 ways.
+        step = tl.cdiv(count, 32)
+        ahead = tl.arange(0, 32) * step
+        inside = (ahead > 0) & (ahead < count)
+        starts = packed_boundary(cu_seqlens + n + ahead, inside, T) // SIZE
+        passed = tl.sum((inside & (starts + (n + ahead) * SPARE <= block_index)).to(tl.int32))
+        n += passed * step
+        count = tl.minimum(step, count - passed * step)
+    return n
 
 
 @triton.jit
@@ -108,18 +131,8 @@ def locate(
 ) -> tl.tuple:
     """The sequence and first position of a block of SIZE positions, and whether its number is spare."""
     if spec.packed:
-        # Sequence n owns the blocks from cu_seqlens[n] // SIZE + n (2n with offsets) on. Search 32 ways.
-        n = tl.zeros_like(block_index)
-        count = N + n
-        while count > 1:
-            step = tl.cdiv(count, 32)
-            ahead = tl.arange(0, 32) * step
-            inside = (ahead > 0) & (ahead < count)
-            starts = packed_row(packing.cu_seqlens + n + ahead, inside, T) // SIZE
-            passed = tl.sum((inside & (starts + (n + ahead) * (1 + spec.offset) <= block_index)).to(tl.int32))
-            n += passed * step
-            count = tl.minimum(step, count - passed * step)
-        block = block_index - packed_row(packing.cu_seqlens + n, True, T) // SIZE - n * (1 + spec.offset)
+        n = find_sequence(packing.cu_seqlens, block_index, SIZE, 1 + spec.offset, T, N)
+        block = block_index - packed_boundary(packing.cu_seqlens + n, True, T) // SIZE - n * (1 + spec.offset)
     else:
         n, block = split(block_index, tl.cdiv(T, SIZE) + spec.offset)
     seq = sequence(n, packing, T, spec)
