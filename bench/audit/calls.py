@@ -220,3 +220,38 @@ class GatedNorm(Call):
         y = layers.norm_forward(*inputs, 1e-5, "silu", self.gate_first)
         yield "forward", [*inputs, y]
         yield "backward", [dy, *inputs, *layers.norm_backward(dy, *inputs, 1e-5, "silu", self.gate_first)]
+
+
+@dataclass(frozen=True)
+class LevelScales(Call):
+    tokens: int
+    width: int  # heads times levels
+
+    def inputs(self) -> Tensors:
+        weight, bias = (_empty(1, self.width, dtype=self.dtype) for _ in range(2))
+        (x,) = self.project((self.tokens,), (1, self.width))
+        return {"x": x, "weight": weight, "bias": bias, "dy": _empty(*x.shape)}
+
+    def passes(self, x: Tensors) -> Passes:
+        layers = import_module("chunked_attn_kernels.layers")
+        *inputs, dy = x.values()
+        yield "forward", [*inputs, layers.level_scales_forward(*inputs)]
+        yield "backward", [dy, *inputs, *layers.level_scales_backward(dy, *inputs)]
+
+
+@dataclass(frozen=True)
+class MambaValues(Call):
+    tokens: int
+    H: int
+    V: int
+
+    def inputs(self) -> Tensors:
+        x, dv, dskip = self.project((self.tokens,), *[(self.H, self.V)] * 3)
+        step, skip_weight = _empty(self.tokens, self.H), _empty(self.H, dtype=self.dtype)
+        return {"x": x, "step": step, "skip_weight": skip_weight, "dv": dv, "dskip": dskip}
+
+    def passes(self, x: Tensors) -> Passes:
+        layers = import_module("chunked_attn_kernels.layers")
+        *inputs, dv, dskip = x.values()
+        yield "forward", [*inputs, *layers.mamba_values_forward(*inputs)]
+        yield "backward", [dv, dskip, *inputs, *layers.mamba_values_backward(dv, dskip, *inputs)]

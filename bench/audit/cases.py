@@ -4,7 +4,18 @@ import torch
 
 from ..harness.shapes import LONG, PAPER, SERVING, SQUARE, Shape
 from ..harness.variant import Gate, Variant, variant_names
-from .calls import Call, Convolution, ConvolutionStep, Decode, DecodeSteps, GatedNorm, Prefill, Training
+from .calls import (
+    Call,
+    Convolution,
+    ConvolutionStep,
+    Decode,
+    DecodeSteps,
+    GatedNorm,
+    LevelScales,
+    MambaValues,
+    Prefill,
+    Training,
+)
 
 WIDE = Shape(B=2, T=16384, G=6, H=6, K=192, V=384, L=15)  # the paper's Gated DeltaNet
 ODD = Shape(B=3, T=5001, G=3, H=6, K=97, V=24, L=5)
@@ -71,6 +82,8 @@ def _cases() -> dict[str, Call]:
         "layers/norm_heads": GatedNorm(32768, 16, 128),
         "layers/norm_wide": GatedNorm(32768, 1, 3072, gate_first=True, fused=True),
         "layers/norm_huge": GatedNorm(2**20, 1, 8192, gate_first=True, dtype=torch.float32),
+        "layers/level_scales": LevelScales(32768, 48 * 15, fused=True),
+        "layers/mamba_values": MambaValues(32768, 48, 64, fused=True),
     }
 
 
@@ -101,6 +114,8 @@ DEFAULT = [
     "layers/conv_step",
     "layers/norm_heads",
     "layers/norm_wide",
+    "layers/level_scales",
+    "layers/mamba_values",
 ]
 
 

@@ -1,4 +1,4 @@
-"""The convolution and norm kernels, against PyTorch's own operators in fp64 on the CPU."""
+"""The layers' kernels, against PyTorch's own operators in fp64 on the CPU."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import chunked_attn.nn  # noqa: F401  (it registers the ops)
+from chunked_attn import _ops
 
 from .compare import Measured, Tensors, repeat, require_equal, token_by_token, within
 
@@ -105,4 +105,26 @@ def norm(device: str, T: int, G: int, D: int, gated: bool = True, gate_first: bo
         return F.rms_norm(x, [D], eps=EPS) * weight * opened
 
     shapes = {"x": (T, G, D), "weight": (G, D), "dy": (T, G, D)} | ({"gate": (T, G, D)} if gated else {})
+    return _check(ours, formula, _random(device, torch.bfloat16, **shapes), device)
+
+
+def level_scales(device: str, T: int, H: int, L: int) -> Measured:
+    def ours(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return _ops.level_scales(x, weight, bias, "triton")
+
+    def formula(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return F.softplus(x.unflatten(2, (H, L)) * weight + bias)
+
+    tensors = _random(device, torch.bfloat16, x=(1, T, H * L), weight=(H, L), bias=(H, L), dy=(1, T, H, L))
+    return _check(ours, formula, tensors, device)
+
+
+def mamba_values(device: str, T: int, H: int, V: int) -> Measured:
+    def ours(x: Tensor, step: Tensor, weight: Tensor) -> Tensor:
+        return torch.stack(_ops.mamba_values(x, step, weight, "triton"))
+
+    def formula(x: Tensor, step: Tensor, weight: Tensor) -> Tensor:
+        return torch.stack([x * step[..., None], x * weight[:, None]])
+
+    shapes = {"x": (1, T, H, V), "step": (1, T, H), "weight": (H,), "dy": (2, 1, T, H, V)}
     return _check(ours, formula, _random(device, torch.bfloat16, **shapes), device)

@@ -77,6 +77,8 @@ def plan(rehearsal: bool, folder: Path) -> list[Stage]:
         "layers/norm_heads": check(layers.norm, T=1100, G=16, D=128),
         "layers/norm_wide": check(layers.norm, T=1100, G=1, D=3072, gate_first=True),
         "layers/norm_plain": check(layers.norm, T=1100, G=3, D=97, gated=False),
+        "layers/level_scales": check(layers.level_scales, T=1100, H=48, L=15),
+        "layers/mamba_values": check(layers.mamba_values, T=1100, H=48, V=64),
     }
     for variant in ("log_gated", "log_gated_delta", "log_kda"):
         first[f"reference/packed_{variant}"] = reference(variant, **RAGGED, **PACKED)

@@ -15,7 +15,17 @@ from .attention import (
     KEEPING_FORWARD,
 )
 from .choice import ever_ran_on_torch, expects_kernels, run
-from .layers import CONV_BACKWARD, CONV_FORWARD, CONV_STEP, NORM_BACKWARD, NORM_FORWARD
+from .layers import (
+    CONV_BACKWARD,
+    CONV_FORWARD,
+    CONV_STEP,
+    LEVEL_SCALES_BACKWARD,
+    LEVEL_SCALES_FORWARD,
+    MAMBA_VALUES_BACKWARD,
+    MAMBA_VALUES_FORWARD,
+    NORM_BACKWARD,
+    NORM_FORWARD,
+)
 from .machine import kernels, kernels_problem
 
 __all__ = [
@@ -29,6 +39,10 @@ __all__ = [
     "FORWARD",
     "FORWARD_WITH_CUTS",
     "KEEPING_FORWARD",
+    "LEVEL_SCALES_BACKWARD",
+    "LEVEL_SCALES_FORWARD",
+    "MAMBA_VALUES_BACKWARD",
+    "MAMBA_VALUES_FORWARD",
     "NORM_BACKWARD",
     "NORM_FORWARD",
     "ever_ran_on_torch",

@@ -9,6 +9,7 @@ from .cached_softmax import cached_packed_softmax, cached_softmax
 from .choice import attend, attend_with_cuts
 from .conv import conv, conv_step
 from .decoding import decode, decode_steps, refuse_gradient
+from .elementwise import level_scales, mamba_values
 from .norm import gated_norm
 from .packed_softmax import packed_softmax
 
@@ -24,6 +25,8 @@ __all__ = [
     "decode_steps",
     "forward",
     "gated_norm",
+    "level_scales",
+    "mamba_values",
     "packed_softmax",
     "refuse_gradient",
 ]

@@ -48,18 +48,18 @@ FIRST_DERIVATIVES_ONLY = no_gradient(
 
 
 def gradient_from(backward: OpOverload, tensors: int) -> Gradient:
-    """For an op with one result, whose first `tensors` arguments are tensors or None.
+    """For an op whose first `tensors` arguments are tensors or None.
 
-    `backward` takes the result's gradient and the op's arguments, and lists a gradient for each float tensor.
+    `backward` takes the results' gradients and the op's arguments, and lists one for each float tensor.
     """
 
-    def save(ctx: Any, arguments: tuple[Any, ...], result: Tensor) -> None:
+    def save(ctx: Any, arguments: tuple[Any, ...], results: Any) -> None:
         ctx.save_for_backward(*arguments[:tensors])
         ctx.options = arguments[tensors:]
 
-    def differentiate(ctx: Any, upstream: Tensor) -> list[Tensor | None]:
+    def differentiate(ctx: Any, *upstream: Tensor) -> list[Tensor | None]:
         saved = ctx.saved_tensors
-        gradients = iter(backward(upstream, *saved, *ctx.options))
+        gradients = iter(backward(*upstream, *saved, *ctx.options))
         return [next(gradients) if x is not None and x.is_floating_point() else None for x in saved]
 
     return Gradient(save, differentiate)

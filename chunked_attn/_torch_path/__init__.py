@@ -3,11 +3,17 @@
 In reading order: `chunks` (inside a chunk, with `scalar_gate` or `channel_gate`), `nodes` (between chunks,
 with `transition`), `causal` (the loop over both, with `ends` and `cuts`), `layout` (which tokens are
 worked on together), `attention` (the entry points).
-`step` and `steps` decode. `conv`, `norm` and `softmax` are the other parts of the layers.
+`step` and `steps` decode. `conv`, `norm`, `elementwise` and `softmax` are the other parts of the layers.
 """
 
 from chunked_attn._torch_path.attention import backward, forward, forward_with_cuts
 from chunked_attn._torch_path.conv import conv_backward, conv_forward, conv_step
+from chunked_attn._torch_path.elementwise import (
+    level_scales_backward,
+    level_scales_forward,
+    mamba_values_backward,
+    mamba_values_forward,
+)
 from chunked_attn._torch_path.norm import norm_backward, norm_forward
 from chunked_attn._torch_path.step import decode
 from chunked_attn._torch_path.steps import decode_steps
@@ -21,6 +27,10 @@ __all__ = [
     "decode_steps",
     "forward",
     "forward_with_cuts",
+    "level_scales_backward",
+    "level_scales_forward",
+    "mamba_values_backward",
+    "mamba_values_forward",
     "norm_backward",
     "norm_forward",
 ]

@@ -236,6 +236,10 @@ class Schedule:
         clone = functools.partial(Tensor.clone, memory_format=torch.contiguous_format)
         return self.compute(clone, x, shape=x.shape, dtype=x.dtype)
 
+    def sum(self, shares: Buffer) -> Buffer:
+        """Over the first axis."""
+        return self.compute(lambda x: x.sum(0), shares, shape=shares.shape[1:], dtype=shares.dtype)
+
     def view(self, raw: Buffer, offset: int, *, shape: tuple[int, ...], dtype: torch.dtype) -> Buffer:
         """The bytes of `raw` from `offset` on. Kernels need no sizes, so the tensor itself stays flat."""
         end = offset + math.prod(shape) * dtype.itemsize

@@ -97,9 +97,11 @@ def test_a_wrong_kernel_fails_its_check(monkeypatch, spoil, words):
         ("conv_step", lambda: layers.convolution_step("cpu", B=2, D=8), "y is off by 2"),
         ("norm_forward", lambda: layers.norm("cpu", T=3, G=2, D=8), "y is off by 2"),
         ("norm_backward", lambda: layers.norm("cpu", T=3, G=2, D=8, gate_first=True), "dx is off by 2"),
+        ("level_scales_backward", lambda: layers.level_scales("cpu", T=3, H=2, L=4), "dx is off by 2"),
+        ("mamba_values_forward", lambda: layers.mamba_values("cpu", T=3, H=2, V=8), "y is off by 2"),
     ],
 )
-def test_a_wrong_convolution_or_norm_fails_its_check(monkeypatch, launcher, check, words):
+def test_a_wrong_layer_kernel_fails_its_check(monkeypatch, launcher, check, words):
     from chunked_attn_kernels import layers as kernels
 
     right = getattr(kernels, launcher)

@@ -56,7 +56,10 @@ RESIZED = {
     "layers/conv": LENGTHS,
     "layers/conv_packed": PACKINGS,
     "layers/conv_step": BATCHES,
-    "layers/norm_heads": [{"tokens": count} for count in (1, 16, 1001)],
+    **{
+        f"layers/{name}": [{"tokens": count} for count in (1, 16, 1001)]
+        for name in ("norm_heads", "level_scales", "mamba_values")
+    },
 }
 
 

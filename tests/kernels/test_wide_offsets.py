@@ -9,7 +9,15 @@ import chunked_attn
 
 pytest.importorskip("triton")
 
-from bench.audit.calls import Convolution, ConvolutionStep, Decode, GatedNorm, Training
+from bench.audit.calls import (
+    Convolution,
+    ConvolutionStep,
+    Decode,
+    GatedNorm,
+    LevelScales,
+    MambaValues,
+    Training,
+)
 from bench.harness.shapes import Shape
 
 pytestmark = pytest.mark.interpreter
@@ -29,6 +37,8 @@ CALLS = {
     "conv": Convolution(2**9, 2**16, 256, history=True),
     "conv_step": ConvolutionStep(2**24, 256),
     "norm": GatedNorm(2**24, 4, 64),
+    "level_scales": LevelScales(2**24, 240),
+    "mamba_values": MambaValues(2**30, 4, 4),
 }
 
 

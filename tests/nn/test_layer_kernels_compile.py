@@ -18,7 +18,7 @@ def test_every_branch_compiles():
     environment = child_environment(TRITON_INTERPRET=None)
     done = subprocess.run([sys.executable, Path(__file__)], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert len(set(done.stdout.split())) == 6
+    assert len(set(done.stdout.split())) == 10
 
 
 def compile_launch(kernel, programs, arguments):
@@ -48,6 +48,10 @@ def main():
         for call in ((one, None, one[0], 1, "silu", False), (x, x, x[0], 1e-5, "sigmoid", False)):
             layers.norm_forward(*call)
             layers.norm_backward(call[0], *call)
+        layers.level_scales_forward(one, one[0], None)
+        layers.level_scales_backward(one, one, one[0], None)
+        layers.mamba_values_forward(one, one[0], one[0, 0])
+        layers.mamba_values_backward(one, one, one, one[0], one[0, 0])
 
 
 if __name__ == "__main__":

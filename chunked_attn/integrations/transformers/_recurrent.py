@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._dtypes import wide
+from ..._ops import mamba_values
 from ...nn._base.batch import Batch
 from ...nn._layers.conv import ShortConvolution
 from ...nn._layers.recurrent import Recurrent, operator_dtype
@@ -197,9 +198,8 @@ class Mamba2Mixer(Mixer):
         gate, convolved, dt = self.in_proj(x).split(sizes, 2)
         q, k, u = self._convolved(convolved, batch, "vkq")
         dt = F.softplus(wide(dt) + self.dt_bias).clamp(*self.time_step_limit)
-        u = u.to(operator_dtype(u, self.backend))
-        v, g = u * dt.to(u.dtype)[..., None], -wide(self.A_log).exp() * dt
-        o = self._attend(batch, q, k, v, self._levels(x), g=g, scale=1.0) + u * self.D.to(u.dtype)[:, None]
+        v, skip = mamba_values(u.to(operator_dtype(u, self.backend)), dt, self.D, self.backend)
+        o = self._attend(batch, q, k, v, self._levels(x), g=-wide(self.A_log).exp() * dt, scale=1.0) + skip
         return self.out_proj(self.norm(o.flatten(2), gate).to(gate.dtype))
 
 

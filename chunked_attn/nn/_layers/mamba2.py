@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..._dtypes import wide
+from ..._ops import mamba_values
 from ...functional import Backend
 from .._base import checks
 from .._base.batch import Batch
@@ -152,11 +153,8 @@ class Mamba2(Recurrent):
         dt = F.softplus(wide(dt) + self.dt_bias)
         if self.dt_limit != (0.0, math.inf):
             dt = dt.clamp(*self.dt_limit)
-        u = u.to(operator_dtype(u, self.backend))
-        # dt and D are cast to that, so that they widen no tensor of the inner width.
-        v = u * dt.to(u.dtype)[..., None]
-        o = self._attend(batch, q, k, v, levels, g=-wide(self.A_log).exp() * dt, scale=1.0)
-        o = o + u * self.D.to(u.dtype)[:, None]
+        v, skip = mamba_values(u.to(operator_dtype(u, self.backend)), dt, self.D, self.backend)
+        o = self._attend(batch, q, k, v, levels, g=-wide(self.A_log).exp() * dt, scale=1.0) + skip
         return self.out_proj(self.norm(o.flatten(2), gate, self.backend).to(gate.dtype))
 
 

@@ -8,12 +8,13 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from ... import _validation
+from ..._ops import level_scales
 from ...functional import Backend
 from .._base import checks
 from .._base.batch import Batch, on_host
 from .._base.module import Device, Module
 from .linear import FeatureMap, check_feature_map, features
-from .recurrent import attend, check_backend, check_levels, to_level_scales
+from .recurrent import attend, check_backend, check_levels
 
 _HIDES = -9000.0  # additive masks use anything from -1e4 (-9984 in bf16) to -inf
 _ARBITRARY_MASK = (
@@ -166,7 +167,7 @@ class MultiheadAttention(Module):
             features(self.feature_map, q),
             features(self.feature_map, k),
             v,
-            None if self.num_levels is None else to_level_scales(self.l_proj(x), self.L, None),
+            None if self.num_levels is None else level_scales(self.l_proj(x), self.L, None, self.backend),
             normalize=self.normalize,
             causal=causal,
             backend=self.backend,

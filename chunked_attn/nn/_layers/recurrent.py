@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ... import _limits, _validation
+from ... import _limits, _ops, _validation
 from ..._dtypes import autocast_enabled, wide
 from ...distributed import _attention as sliced
 from ...distributed._summaries import Operator, Tokens
@@ -31,12 +31,6 @@ def check_levels(num_levels: int) -> None:
     checks.positive(num_levels=num_levels)
     if num_levels is None or num_levels > _limits.MAX_LEVELS:
         raise ValueError(f"num_levels must be 1 to {_limits.MAX_LEVELS}, got {num_levels}")
-
-
-def to_level_scales(projected: Tensor, L: Tensor, bias: Tensor | None) -> Tensor:
-    """λ [B,T,H,levels] from a projection [B,T,H·levels]."""
-    logits = wide(projected).unflatten(-1, L.shape) * L
-    return F.softplus(logits if bias is None else logits + bias)
 
 
 def step_size_bias(like: Tensor, low: float = 1e-3, high: float = 0.1) -> Tensor:
@@ -159,7 +153,7 @@ class Recurrent(Layer):
         """`levels` is the projection from which the level scales come."""
         level_scales = None
         if levels is not None and self.L is not None:
-            level_scales = to_level_scales(levels, self.L, self.level_bias)
+            level_scales = _ops.level_scales(levels, self.L, self.level_bias, self.backend)
         return attend(
             batch, q, k, v, level_scales, backend=self.backend, chunk_size=self.chunk_size, **options
         )

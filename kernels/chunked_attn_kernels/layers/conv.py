@@ -212,7 +212,7 @@ def conv_backward_kernel(
     cu_seqlens: tl.tensor,
     dy: Strided,
     dx: tl.tensor,
-    partial: tl.tensor,
+    shares: tl.tensor,
     N: tl.tensor,
     T: tl.tensor,
     D: tl.tensor,
@@ -252,7 +252,7 @@ def conv_backward_kernel(
             before, dtotals_before = x[BURST:], dtotals[BURST:]
         n += 1
 
-    share = partial + index * (spec.W + 1) * D + d
+    share = shares + index * (spec.W + 1) * D + d
     for j in tl.static_range(spec.W):
         tl.store(share + j * D, tl.sum(dweights[j], 0, keep_dims=True), d < D)
     tl.store(share + spec.W * D, tl.sum(dbias, 0, keep_dims=True), d < D)
@@ -342,9 +342,9 @@ def conv_backward(
     (B, T, D), W = x.shape, weight.shape[1]
     shared = _shared_arguments(schedule, x, weight, bias, history, cu_seqlens, activation)
     spans, blocks = B * cdiv(T, _SPAN), cdiv(D, _CHANNELS)
-    dx, partial = schedule.empty(B, T, D, dtype=x.dtype), schedule.empty(spans, W + 1, D)
+    dx, shares = schedule.empty(B, T, D, dtype=x.dtype), schedule.empty(spans, W + 1, D)
     schedule.launch(
-        conv_backward_kernel, spans * blocks, _TUNING, **shared, dy=_strided(dy), dx=dx, partial=partial
+        conv_backward_kernel, spans * blocks, _TUNING, **shared, dy=_strided(dy), dx=dx, shares=shares
     )
     dhistory = None
     if history is not None:
@@ -353,7 +353,7 @@ def conv_backward(
         schedule.launch(
             conv_history_backward_kernel, programs, _TUNING, **shared, dy=_strided(dy), dhistory=dhistory
         )
-    total = schedule.compute(lambda parts: parts.sum(0), partial, shape=(W + 1, D), dtype=torch.float32)
+    total = schedule.sum(shares)
     dweight = schedule.compute(lambda both: both[:W].T, total, shape=(D, W), dtype=torch.float32)
     dbias = schedule.compute(lambda both: both[W], total, shape=(D,), dtype=torch.float32)
     return dx, dweight, dbias, dhistory

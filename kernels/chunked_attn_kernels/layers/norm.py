@@ -3,76 +3,70 @@
     gate first:  y = weight * normalise(x * activation(gate))
     otherwise:   y = weight * normalise(x) * activation(gate)
 
-A program takes whole rows of one group. Backward recomputes the norm, so forward stores nothing else.
+Backward recomputes the norm, so forward stores nothing else.
 """
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
-from ..launch import Buffer, Schedule, cdiv, compile_time, power_of_2, scheduled
-from ..settings import Tuning
+from ..launch import Buffer, Schedule, compile_time, scheduled
 from .activation import activate, through_activation
-
-TILE_ELEMENTS = 1024
-BACKWARD_TILES = 16  # tiles over which one program sums the weight's gradient
-
-
-class Strided(NamedTuple):
-    ptr: Any
-    token: int
-    group: int
-    channel: int
+from .groups import (
+    SPAN_TILES,
+    Grid,
+    Strided,
+    kernel,
+    load,
+    load_parameter,
+    program,
+    span_tokens,
+    store,
+    store_share,
+    strided,
+    tile_at,
+)
 
 
 class Spec(NamedTuple):
-    BM: int
-    BD: int
     gate_before: bool
     gate_after: bool
     activation: str
 
 
 @triton.jit
-def _load(x: Strided, m: tl.tensor, group: tl.tensor, d: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    at = m[:, None] * x.token + group * x.group + d[None, :] * x.channel
-    return tl.load(x.ptr + at, mask, other=0.0).to(tl.float32)
-
-
-@triton.jit
 def _normalise(x: tl.tensor, D: tl.tensor, eps: float) -> tl.tuple:
-    factor = tl.rsqrt(tl.sum(x * x, 1) / D + eps)[:, None]  # [BM,1]
+    factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / D + eps)
     return x * factor, factor
 
 
-@triton.jit(do_not_specialize=["M"])
+@kernel
 def norm_forward_kernel(
     x: Strided,
     gate: Strided,
     weight: tl.tensor,
     y: tl.tensor,
+    eps: float,
     M: tl.tensor,
     G: tl.tensor,
     D: tl.tensor,
-    eps: float,
+    block: tl.constexpr,
     spec: tl.constexpr,
 ) -> None:
-    pid = tl.program_id(0).to(tl.int64)
-    m, group, d = pid // G * spec.BM + tl.arange(0, spec.BM), pid % G, tl.arange(0, spec.BD).to(tl.int64)
-    mask = (m < M)[:, None] & (d < D)[None, :]
-    out = _load(x, m, group, d, mask)  # [BM,BD]
+    first, group, d = program(G, block, 1)
+    tile = tile_at(first, group, d, M, G, D, block)
+    out = load(x, tile)
     if spec.gate_before:
-        out *= activate(_load(gate, m, group, d, mask), spec.activation)
+        out *= activate(load(gate, tile), spec.activation)
     out, _ = _normalise(out, D, eps)
-    out *= tl.load(weight + group * D + d, d < D, other=0.0).to(tl.float32)[None, :]
+    out *= load_parameter(weight, group, d, D)
     if spec.gate_after:
-        out *= activate(_load(gate, m, group, d, mask), spec.activation)
-    tl.store(y + (m * G + group)[:, None] * D + d[None, :], out.to(y.dtype.element_ty), mask)
+        out *= activate(load(gate, tile), spec.activation)
+    store(y, tile, out)
 
 
-@triton.jit(do_not_specialize=["M", "span"])
+@kernel
 def norm_backward_kernel(
     x: Strided,
     gate: Strided,
@@ -80,27 +74,23 @@ def norm_backward_kernel(
     dy: Strided,
     dx: tl.tensor,
     dgate: tl.tensor,
-    partial: tl.tensor,
+    dweight_shares: tl.tensor,
+    eps: float,
     M: tl.tensor,
     G: tl.tensor,
     D: tl.tensor,
-    span: tl.tensor,
-    eps: float,
+    block: tl.constexpr,
     spec: tl.constexpr,
 ) -> None:
-    """Writes dx and dgate for `span` tokens of one group, and their share [D] of the weight's gradient."""
-    pid = tl.program_id(0).to(tl.int64)
-    first, group, d = pid // G * span, pid % G, tl.arange(0, spec.BD).to(tl.int64)
-    w = tl.load(weight + group * D + d, d < D, other=0.0).to(tl.float32)[None, :]
-    dweight = tl.zeros((spec.BM, spec.BD), tl.float32)
+    first, group, d = program(G, block, SPAN_TILES)
+    w = load_parameter(weight, group, d, D)
+    dweight = tl.zeros((block.BM, block.BD), tl.float32)
 
-    for offset in range(0, tl.minimum(span, M - first).to(tl.int32), spec.BM):
-        m = first + offset + tl.arange(0, spec.BM)
-        mask = (m < M)[:, None] & (d < D)[None, :]
-        at = (m * G + group)[:, None] * D + d[None, :]
-        raw, grad = _load(x, m, group, d, mask), _load(dy, m, group, d, mask)  # [BM,BD]
+    for offset in tl.range(0, span_tokens(first, M, block), block.BM, num_stages=block.stages):
+        tile = tile_at(first + offset, group, d, M, G, D, block)
+        raw, grad = load(x, tile), load(dy, tile)
         if spec.gate_before or spec.gate_after:
-            z = _load(gate, m, group, d, mask)
+            z = load(gate, tile)
             opened = activate(z, spec.activation)
         if spec.gate_before:
             unit, factor = _normalise(raw * opened, D, eps)
@@ -111,30 +101,34 @@ def norm_backward_kernel(
             grad *= opened
         dweight += grad * unit
         grad *= w
-        grad = factor * (grad - unit * (tl.sum(grad * unit, 1) / D)[:, None])
+        grad = factor * (grad - unit * (tl.sum(grad * unit, 1, keep_dims=True) / D))
         if spec.gate_before:
             dopened = grad * raw
             grad *= opened
-        tl.store(dx + at, grad.to(dx.dtype.element_ty), mask)
+        store(dx, tile, grad)
         if spec.gate_before or spec.gate_after:
-            tl.store(
-                dgate + at, through_activation(dopened, z, spec.activation).to(dgate.dtype.element_ty), mask
-            )
+            store(dgate, tile, through_activation(dopened, z, spec.activation))
 
-    tl.store(partial + pid * D + d, tl.sum(dweight, 0), d < D)
+    store_share(dweight_shares, d, D, dweight)
 
 
-def _strided(x: Buffer | None) -> Strided | None:
-    return None if x is None else Strided(x, *x.strides)
-
-
-def _spec(x: Buffer, gate: Buffer | None, activation: str, gate_first: bool) -> Spec:
-    BD, gated = power_of_2(x.shape[2]), gate is not None
-    return Spec(max(TILE_ELEMENTS // BD, 1), BD, gated and gate_first, gated and not gate_first, activation)
-
-
-def _tuning(spec: Spec) -> Tuning:
-    return Tuning(warps=min(spec.BM * spec.BD // 256, 16), stages=1)
+def _shared_arguments(
+    schedule: Schedule,
+    x: Buffer,
+    gate: Buffer | None,
+    weight: Buffer,
+    eps: float,
+    activation: str,
+    gate_first: bool,
+) -> dict[str, Any]:
+    gated = gate is not None
+    return {
+        "x": strided(x),
+        "gate": strided(gate),
+        "weight": schedule.dense(weight),
+        "eps": float(eps),
+        "spec": compile_time(Spec(gated and gate_first, gated and not gate_first, activation)),
+    }
 
 
 @scheduled
@@ -147,22 +141,9 @@ def norm_forward(
     activation: str,
     gate_first: bool,
 ) -> Buffer:
-    M, G, D = x.shape
-    spec, y = _spec(x, gate, activation, gate_first), schedule.empty(M, G, D, dtype=x.dtype)
-    schedule.launch(
-        norm_forward_kernel,
-        cdiv(M, spec.BM) * G,
-        _tuning(spec),
-        x=_strided(x),
-        gate=_strided(gate),
-        weight=schedule.dense(weight),
-        y=y,
-        M=M,
-        G=G,
-        D=D,
-        eps=float(eps),
-        spec=compile_time(spec),
-    )
+    shared = _shared_arguments(schedule, x, gate, weight, eps, activation, gate_first)
+    grid, y = Grid(x), schedule.empty(*x.shape, dtype=x.dtype)
+    schedule.launch(norm_forward_kernel, grid.forward_programs, grid.tuning, **grid.arguments, **shared, y=y)
     return y
 
 
@@ -178,28 +159,19 @@ def norm_backward(
     gate_first: bool,
 ) -> tuple[Buffer, Buffer | None, Buffer]:
     """The gradients of x, gate and weight (fp32)."""
-    M, G, D = x.shape
-    spec = _spec(x, gate, activation, gate_first)
-    span = BACKWARD_TILES * spec.BM
-    dx = schedule.empty(M, G, D, dtype=x.dtype)
-    dgate = None if gate is None else schedule.empty(M, G, D, dtype=gate.dtype)
-    partial = schedule.empty(cdiv(M, span), G, D)
+    shared = _shared_arguments(schedule, x, gate, weight, eps, activation, gate_first)
+    grid, dx = Grid(x), schedule.empty(*x.shape, dtype=x.dtype)
+    dgate = None if gate is None else schedule.empty(*x.shape, dtype=gate.dtype)
+    shares = schedule.empty(grid.spans, *weight.shape)
     schedule.launch(
         norm_backward_kernel,
-        partial.shape[0] * G,
-        _tuning(spec),
-        x=_strided(x),
-        gate=_strided(gate),
-        weight=schedule.dense(weight),
-        dy=_strided(dy),
+        grid.backward_programs,
+        grid.tuning,
+        **grid.arguments,
+        **shared,
+        dy=strided(dy),
         dx=dx,
         dgate=dgate,
-        partial=partial,
-        M=M,
-        G=G,
-        D=D,
-        span=span,
-        eps=float(eps),
-        spec=compile_time(spec),
+        dweight_shares=shares,
     )
-    return dx, dgate, schedule.compute(lambda parts: parts.sum(0), partial, shape=(G, D), dtype=torch.float32)
+    return dx, dgate, schedule.sum(shares)
