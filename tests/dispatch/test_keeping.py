@@ -59,6 +59,7 @@ def test_at_most_half_the_bytes_of_q_k_and_v(shape, variant):
     ("variant", "options", "change"),
     [
         *[(variant, {"seen": [5, 0], "packed": [135, 5]}, misaligned) for variant in GATED],
+        *[(variant, {"K": 128, "V": 128, "dtype": torch.bfloat16}, misaligned) for variant in ("gla", "kda")],
         ("gated", {"H": 2, "dtype": torch.bfloat16}, strided),
         ("linear", {"causal": False, "normalize": True}, strided),
     ],

@@ -38,7 +38,7 @@ ROUTES = {
     "prepared_scan": (
         "gate_sums solve segment_summaries final_summaries carry prepared_scan",
         "gate_sums solve sweep sweep_gradient carry_gradient sweep_gradient "
-        "link_gradient write_gradient solve_gradient key_gradient gate_gradient",
+        "tile_gradient solve_gradient key_gradient gate_gradient",
     ),
     "prepared_tree": (
         "gate_sums solve segment_summaries final_summaries carry sweep_nodes prepared_read",

@@ -147,11 +147,13 @@ def channel_gradient_kernel(
 
 
 def prepare_gradient(
-    call: Call, x: Inputs, *, prepared: Prepared, kept: Intermediates, dprepared: Prepared, out: Gradients
+    call: Call, x: Inputs, *, prepared: Prepared, between: Intermediates, dprepared: Prepared, out: Gradients
 ) -> None:
     """Fills dq, dk, dg and dbeta."""
     if x.beta is not None:
-        solve_gradient(call, beta=x.beta, prepared=prepared, kept=kept, dprepared=dprepared, dbeta=out.beta)
+        solve_gradient(
+            call, beta=x.beta, prepared=prepared, between=between, dprepared=dprepared, dbeta=out.beta
+        )
     call.launch(
         channel_gradient_kernel,
         call.tiles * call.problem.H,
@@ -159,7 +161,7 @@ def prepare_gradient(
         q=rows(x.q),
         k=rows(x.k),
         g=rows(x.g),
-        tile_units=kept.units,
+        tile_units=between.units,
         dprepared=dprepared,
         dq_rows=rows(out.q),
         dk_rows=rows(out.k),

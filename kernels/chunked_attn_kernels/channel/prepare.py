@@ -9,10 +9,11 @@ from .. import plan
 from ..buffers import Inputs, Prepared
 from ..call import Call, Packing, Rows, kernel, rows
 from ..delta.solve import inverse_norms, invert
+from ..keeping import Group
 from ..prepared.tiles import empty_prepared, load_prepared, store_prepared
 from ..shared.positions import LOG_TILE, TILE, Sequence, locate, split
 from ..shared.tiles import as_operand, dot, group_of, load_scalars, load_square, store_square, tile_at
-from .decays import FROM_START, TO_END, decays, is_newer, split_gates
+from .decays import FROM_START, TO_END, Gates, decays, is_newer, split_gates
 from .strips import (
     CHANNELS,
     STRIP,
@@ -47,6 +48,21 @@ def _zero_products() -> tl.tuple:
 
 
 @triton.jit
+def _add_products(
+    products: tl.tuple, query: tl.tensor, key: tl.tensor, gates: Gates, spec: tl.constexpr
+) -> tl.tuple:
+    """With queries in the newer half of each run and keys in the older, `mixed` against itself gives A₀ and
+    its transpose. Keys against `mixed` give M in place of A₀."""
+    updated: tl.tuple = ()
+    for span in tl.static_range(LOG_TILE):
+        factors = decays(gates, span, False, EXACT=spec.fp32_operands)
+        mixed = as_operand(tl.where(is_newer(1, span), query, key) * factors, spec)
+        others = flip(runs(mixed, products[span].shape[2]))
+        updated += (dot(key * factors if spec.delta else mixed, others, products[span], spec),)
+    return updated
+
+
+@triton.jit
 def _merged(products: tl.tuple, diagonal: tl.tensor) -> tl.tensor:
     """[TILE, TILE]: each pair of tokens from the product of the span that parts them."""
     pairs = diagonal
@@ -62,33 +78,43 @@ def _merged(products: tl.tuple, diagonal: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _solve(
+def _invert(
     pairs: tl.tensor,
-    beta_rows: Rows,
+    beta: tl.tensor,
+    between: Intermediates,
+    seq: Sequence,
+    h: tl.tensor,
+    start: tl.tensor,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    # A₀ goes through memory: on Hopper, Triton has miscompiled a transposed product that feeds another.
+    store_square(between.pairs, seq, h, start, pairs, spec)
+    inverse = as_operand(invert(pairs * beta[None, :], spec), spec)
+    if between.inverse is not None:
+        store_square(between.inverse, seq, h, start, inverse, spec)
+    return inverse
+
+
+@triton.jit
+def _solve(
+    mixing: tl.tensor,
     prepared: Prepared,
-    kept: Intermediates,
+    between: Intermediates,
     seq: Sequence,
     h: tl.tensor,
     start: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
-    """Turns the stored A₀, Q̂ and K_d into A = A₀ R, Q̂ - A E and Rᵀ K_d."""
-    # A₀ goes through memory: on Hopper, Triton has miscompiled a transposed product that feeds another.
-    store_square(kept.pairs, seq, h, start, pairs, spec)
+    """With `mixing` for R, turns the stored A₀, Q̂ and K_d into A = A₀ R, Q̂ - A E and Rᵀ K_d."""
     tl.debug_barrier()
-    beta = load_scalars(beta_rows, seq, h, start, 0)
     index = tl.arange(0, TILE)
-    scores = load_square(kept.pairs, seq, h, start, spec, True)
-    inverse = invert(pairs * beta[None, :], spec)
-    if kept.inverse is not None:
-        store_square(kept.inverse, seq, h, start, inverse, spec)
-    mixing = as_operand(inverse * beta[:, None], spec)
+    scores = load_square(between.pairs, seq, h, start, spec, True)
     scores = dot(tl.where(index[:, None] >= index[None, :], scores, 0.0), mixing, None, spec)
     removed = as_operand(-scores, spec)
     for column in range(0, spec.K, spec.BK):
         queries = load_prepared(prepared.queries, seq, h, start, column, spec.BK, spec)
         erases = load_prepared(prepared.erases, seq, h, start, column, spec.BK, spec)
-        keys = load_prepared(kept.decayed_keys, seq, h, start, column, spec.BK, spec)
+        keys = load_prepared(between.decayed_keys, seq, h, start, column, spec.BK, spec)
         queries = dot(removed, erases, queries.to(tl.float32), spec)
         writes = as_operand(dot(tl.trans(keys), mixing, None, spec), spec)  # [BK, TILE]
         tl.debug_barrier()  # Other threads have read what these overwrite.
@@ -104,12 +130,13 @@ def channel_prepare_kernel(
     g: Rows,
     beta: Rows,
     prepared: Prepared,
-    kept: Intermediates,
+    between: Intermediates,
     packing: Packing,
     T: tl.tensor,
     N: tl.tensor,
     U: tl.tensor,
     spec: tl.constexpr,
+    HAS_SQUARES: tl.constexpr,
 ) -> None:
     block_index, h = split(tl.program_id(0), spec.H)
     seq, start, spare = locate(block_index, TILE, packing, T, N, spec)
@@ -119,8 +146,8 @@ def channel_prepare_kernel(
     index = tl.arange(0, TILE)
     query_unit = inverse_norms(q, seq, group, start, spec)
     key_unit = inverse_norms(k, seq, group, start, spec)
-    if kept.units is not None:
-        units = tile_at(kept.units, seq, h, start, 2 * TILE, spec)
+    if between.units is not None:
+        units = tile_at(between.units, seq, h, start, 2 * TILE, spec)
         tl.store(units + index, query_unit)
         tl.store(units + TILE + index, key_unit)
 
@@ -141,36 +168,43 @@ def channel_prepare_kernel(
         if spec.delta:
             store_prepared(prepared.erases, seq, h, start, column, whole(key * from_start), spec)
         decayed_keys = whole(key * decays(gates, TO_END, False))
-        store_prepared(kept.decayed_keys, seq, h, start, column, decayed_keys, spec)
+        store_prepared(between.decayed_keys, seq, h, start, column, decayed_keys, spec)
 
-        # With queries in the newer half of each run and keys in the older, `mixed` against itself gives A₀
-        # and its transpose. Keys against `mixed` give M in place of A₀.
-        diagonal += tl.sum(query * key, 2, keep_dims=True)
-        updated: tl.tuple = ()
-        for span in tl.static_range(LOG_TILE):
-            factors = decays(gates, span, False, EXACT=spec.fp32_operands)
-            mixed = as_operand(tl.where(is_newer(1, span), query, key) * factors, spec)
-            others = flip(runs(mixed, products[span].shape[2]))
-            updated += (dot(key * factors if spec.delta else mixed, others, products[span], spec),)
-        products = updated
+        if not HAS_SQUARES:
+            diagonal += tl.sum(query * key, 2, keep_dims=True)
+            products = _add_products(products, query, key, gates, spec)
 
-    pairs = _merged(products, diagonal)
     if spec.delta:
-        _solve(pairs, beta, prepared, kept, seq, h, start, spec)
-    else:
-        store_square(
-            prepared.scores, seq, h, start, tl.where(index[:, None] >= index[None, :], pairs, 0.0), spec
-        )
+        betas = load_scalars(beta, seq, h, start, 0)
+        if HAS_SQUARES:
+            inverse = load_square(between.inverse, seq, h, start, spec, False)
+        else:
+            inverse = _invert(_merged(products, diagonal), betas, between, seq, h, start, spec)
+        _solve(as_operand(inverse * betas[:, None], spec), prepared, between, seq, h, start, spec)
+    elif not HAS_SQUARES:
+        scores = tl.where(index[:, None] >= index[None, :], _merged(products, diagonal), 0.0)
+        store_square(prepared.scores, seq, h, start, scores, spec)
+
+
+def empty_squares(call: Call) -> Group:
+    """The products inside each tile, which take most of `prepare`'s time and few bytes."""
+    return {"pairs": call.squares(), "inverse": call.squares() if call.problem.delta else None}
 
 
 def prepare(call: Call, x: Inputs, *, for_backward: bool) -> tuple[Prepared, Intermediates]:
-    """The second result is of use only `for_backward`."""
-    problem, prepared = call.problem, empty_prepared(call)
-    units = call.per_tile(2, plan.TILE) if for_backward and problem.qk_l2norm else None
-    if for_backward and problem.delta:
-        kept = Intermediates(units, call.squares(), call.squares(), call.per_token(problem.H, problem.K))
-    else:  # The results take the place of what they are made from.
-        kept = Intermediates(units, pairs=prepared.scores, inverse=None, decayed_keys=prepared.writes)
+    """The second result is of use only `for_backward`. Without, its buffers lie where the results will."""
+    problem, prepared, kept = call.problem, empty_prepared(call), "pairs" in call.kept
+    squares = call.kept if kept else empty_squares(call) if for_backward else {"pairs": prepared.scores}
+    if not problem.delta:
+        prepared = prepared._replace(scores=squares["pairs"])
+    between = Intermediates(
+        units=call.per_tile(2, plan.TILE) if for_backward and problem.qk_l2norm else None,
+        pairs=squares["pairs"],
+        inverse=squares.get("inverse"),
+        decayed_keys=call.per_token(problem.H, problem.K)
+        if for_backward and problem.delta
+        else prepared.writes,
+    )
     call.launch(
         channel_prepare_kernel,
         call.tiles * problem.H,
@@ -180,6 +214,7 @@ def prepare(call: Call, x: Inputs, *, for_backward: bool) -> tuple[Prepared, Int
         g=rows(x.g),
         beta=rows(x.beta),
         prepared=prepared,
-        kept=kept,
+        between=between,
+        HAS_SQUARES=kept and for_backward,
     )
-    return prepared, kept
+    return prepared, between

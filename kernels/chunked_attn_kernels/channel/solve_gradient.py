@@ -15,7 +15,7 @@ from .prepare import Intermediates
 def channel_solve_gradient_kernel(
     beta_rows: Rows,
     prepared: Prepared,
-    kept: Intermediates,
+    between: Intermediates,
     dprepared: Prepared,
     dbeta: Rows,
     packing: Packing,
@@ -31,7 +31,7 @@ def channel_solve_gradient_kernel(
     row, column = tl.arange(0, TILE)[:, None], tl.arange(0, TILE)[None, :]
     beta = load_scalars(beta_rows, seq, h, start, 0)
     removing = load_square(prepared.scores, seq, h, start, spec, True)
-    inverse = load_square(kept.inverse, seq, h, start, spec, False)
+    inverse = load_square(between.inverse, seq, h, start, spec, False)
 
     dremoved = tl.zeros((TILE, TILE), tl.float32)  # The queries hold -A E.
     dmixing = tl.zeros((TILE, TILE), tl.float32)  # Of R, where only the lower triangle counts.
@@ -39,7 +39,7 @@ def channel_solve_gradient_kernel(
         dqueries = load_prepared(dprepared.queries, seq, h, start, first, TILE, spec)
         erases = load_prepared(prepared.erases, seq, h, start, first, TILE, spec)
         derases = load_prepared(dprepared.erases, seq, h, start, first, TILE, spec)
-        keys = load_prepared(kept.decayed_keys, seq, h, start, first, TILE, spec)
+        keys = load_prepared(between.decayed_keys, seq, h, start, first, TILE, spec)
         dwrites = load_prepared(dprepared.writes, seq, h, start, first, TILE, spec)
         dremoved = dot(dqueries, tl.trans(erases), dremoved, spec)
         dmixing = dot(keys, tl.trans(dwrites), dmixing, spec)
@@ -50,7 +50,7 @@ def channel_solve_gradient_kernel(
         store_prepared(dprepared.writes, seq, h, start, first, dkeys, spec)
 
     dscores = load_square(dprepared.scores, seq, h, start, spec, False)
-    pairs = load_square(kept.pairs, seq, h, start, spec, False)
+    pairs = load_square(between.pairs, seq, h, start, spec, False)
     transposed = tl.trans(inverse)
     dscores = as_operand(tl.where(row >= column, dscores - dremoved, 0.0), spec)
     dplain = as_operand(dot(dscores, transposed, None, spec) * beta[None, :], spec)
@@ -70,7 +70,7 @@ def solve_gradient(
     *,
     beta: Buffer,
     prepared: Prepared,
-    kept: Intermediates,
+    between: Intermediates,
     dprepared: Prepared,
     dbeta: Buffer | None,
 ) -> None:
@@ -83,7 +83,7 @@ def solve_gradient(
         call.tiles * call.problem.H,
         beta_rows=rows(beta),
         prepared=prepared._replace(queries=None, writes=None, decay=None),
-        kept=kept,
+        between=between,
         dprepared=dprepared,
         dbeta=rows(dbeta),
     )

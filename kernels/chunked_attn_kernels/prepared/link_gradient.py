@@ -1,4 +1,4 @@
-"""What a tile's links give back: the gradients of its queries and of its transition.
+"""With levels, what a tile's links give back: the gradients of its queries and of its transition.
 
 With S a link before the tile and X its gradient after it, dP is the sum over links of X Sᵀ, and the decay's
 gradient is its diagonal. Some programs of a tile take blocks of dP and the others blocks of the queries, side
@@ -23,14 +23,13 @@ from ..shared.tiles import (
     load_tile,
     store_block,
     store_tile,
-    tile_at,
 )
 from ..shared.weights import add_to_column, level_scale
-from .tiles import load_prepared, node_copy_at, prefix_at, store_prepared, tile_state_at
+from .tiles import load_prepared, node_copy_at, prefix_at, store_decay_gradient, store_prepared
 
 
 class Prefixes(NamedTuple):
-    """With levels, the one link through which a tile reads all buckets."""
+    """The one link through which a tile reads all buckets."""
 
     before: Any  # [tiles, H, K, K]
     gradient_after: Any
@@ -59,30 +58,8 @@ def back_through_read(
     for v_block in range(spec.NS):
         outputs = load_do(do, seq, h, start, v_block * spec.BV, spec.BV, spec)
         part = dot(outputs, tl.trans(load_block(matrix, k_block, v_block, spec)), part, spec)
-    if spec.levels:
-        by_level = add_to_column(by_level, levels[:, None], tl.sum(part * queries, 1) * scale)
+    by_level = add_to_column(by_level, levels[:, None], tl.sum(part * queries, 1) * scale)
     return acc + part * (weights * scale)[:, None], by_level
-
-
-@triton.jit
-def _copied_links(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    return nodes_read(seq, start, spec) if spec.levels else tl.full((), 1, tl.int64)
-
-
-@triton.jit
-def _copy_at(
-    states: tl.tensor,
-    heads: tl.tensor,
-    seq: Sequence,
-    slot: tl.tensor,
-    start: tl.tensor,
-    link: tl.tensor,
-    spec: tl.constexpr,
-) -> tl.tensor:
-    if spec.levels:
-        return node_copy_at(states, heads, seq, slot, start, link, spec)
-    else:  # It holds all heads.
-        return tile_state_at(states, seq, slot, start, spec)
 
 
 @triton.jit
@@ -136,57 +113,49 @@ def link_gradient_kernel(
         return
     lo, _ = block_range(seq, start, spec.SEGMENT)
     h, column = first_head + slot, k_block * spec.BK
-    links = _copied_links(seq, start, spec)
+    links = nodes_read(seq, start, spec)
 
     if row_block == ROW_BLOCKS:
         own = load_prepared(queries, seq, h, start, column, spec.BK, spec)
         acc = tl.zeros((TILE, spec.BK), tl.float32)
-        by_level = tl.zeros((TILE, spec.LP), tl.float32)
-        if spec.levels:
-            by_level = load_tile(dscale_parts, seq, h * spec.NK + k_block, start, 0, spec.LP, spec.L)
-            if inherits(seq, lo, spec):
-                prefix = prefix_at(prefixes.before, seq, h, start, spec)
-                for first in range(0, spec.K, spec.BK):
-                    dmoved = load_prepared(prefixes.dmoved, seq, h, start, first, spec.BK, spec)
-                    block = load_matrix(prefix, column, first, spec.BK, spec.BK, spec, spec.K)
-                    acc = dot(dmoved, tl.trans(block), acc, spec)
+        by_level = load_tile(dscale_parts, seq, h * spec.NK + k_block, start, 0, spec.LP, spec.L)
+        if inherits(seq, lo, spec):
+            prefix = prefix_at(prefixes.before, seq, h, start, spec)
+            for first in range(0, spec.K, spec.BK):
+                dmoved = load_prepared(prefixes.dmoved, seq, h, start, first, spec.BK, spec)
+                block = load_matrix(prefix, column, first, spec.BK, spec.BK, spec, spec.K)
+                acc = dot(dmoved, tl.trans(block), acc, spec)
         for _ in range(count_links(links)):
             link, links = pop_link(links)
-            state = _copy_at(states, heads, seq, slot, start, link, spec)
+            state = node_copy_at(states, heads, seq, slot, start, link, spec)
             levels = link_levels(seq, start, link, spec)
             acc, by_level = back_through_read(
                 acc, by_level, own, state, levels, do, level_scales, scale, seq, h, start, k_block, spec
             )
         store_prepared(dqueries, seq, h, start, column, acc, spec)
-        if spec.levels:
-            tl.debug_barrier()  # Every thread has read the parts before any overwrites them.
-            store_tile(dscale_parts, seq, h * spec.NK + k_block, start, 0, by_level, spec.L)
+        tl.debug_barrier()  # Every thread has read the parts before any overwrites them.
+        store_tile(dscale_parts, seq, h * spec.NK + k_block, start, 0, by_level, spec.L)
     else:
         row = row_block * spec.BK if spec.delta else column
         total = tl.zeros((spec.BK, spec.BK) if spec.delta else (spec.BK,), tl.float32)
         for _ in range(count_links(links)):
             link, links = pop_link(links)
-            state = _copy_at(states, heads, seq, slot, start, link, spec)
-            dstate = _copy_at(dstates, heads, seq, slot, start, link, spec)
+            state = node_copy_at(states, heads, seq, slot, start, link, spec)
+            dstate = node_copy_at(dstates, heads, seq, slot, start, link, spec)
             total = _times_transposed(total, dstate, state, row, column, spec, spec.VP)
-        if spec.levels:  # noqa: SIM102 (the first condition is a constant)
-            if inherits(seq, lo, spec):
-                prefix = prefix_at(prefixes.before, seq, h, start, spec)
-                dprefix = prefix_at(prefixes.gradient_after, seq, h, start, spec)
-                total = _times_transposed(total, dprefix, prefix, row, column, spec, spec.K)
+        if inherits(seq, lo, spec):
+            prefix = prefix_at(prefixes.before, seq, h, start, spec)
+            dprefix = prefix_at(prefixes.gradient_after, seq, h, start, spec)
+            total = _times_transposed(total, dprefix, prefix, row, column, spec, spec.K)
 
-        index = tl.arange(0, spec.BK)
         if spec.delta:
             store_block(prefix_at(dtransitions, seq, h, start, spec), row, column, total, True, spec, spec.K)
+            index = tl.arange(0, spec.BK)
             diagonal = tl.sum(tl.where(index[:, None] == index[None, :], total, 0.0), 1)
         else:
             diagonal = total
-        if spec.gated and row == column:
-            if spec.channel:
-                place = tile_at(ddecay, seq, h, start, spec.K, spec) + column + index
-                tl.store(place, diagonal, mask=column + index < spec.K)
-            else:
-                tl.store(tile_at(ddecay, seq, h, start, spec.NK, spec) + k_block, tl.sum(diagonal))
+        if row == column:
+            store_decay_gradient(ddecay, seq, h, start, k_block, diagonal, spec)
 
 
 def empty_dtransitions(call: Call) -> Buffer | None:
@@ -206,8 +175,8 @@ def link_gradient(
     dtiles: Prepared,
     dtransitions: Buffer | None,
     heads: range,
-    prefixes: Prefixes | None = None,
-    dscale_parts: Buffer | None = None,
+    prefixes: Prefixes,
+    dscale_parts: Buffer,
 ) -> None:
     """Fills `dtransitions` and the queries and decay of `dtiles`, and adds to `dscale_parts`."""
     NK = call.tiling.NK

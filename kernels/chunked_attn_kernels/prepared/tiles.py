@@ -6,7 +6,7 @@ import triton.language as tl
 from ..buffers import Prepared, TileStates
 from ..call import Call, Rows
 from ..shared.positions import TILE, Sequence, tile_index
-from ..shared.tiles import load_tile, matrix_at, store_tile
+from ..shared.tiles import load_tile, matrix_at, store_tile, tile_at
 
 
 def empty_prepared(call: Call) -> Prepared:
@@ -60,6 +60,24 @@ def store_prepared(
     spec: tl.constexpr,
 ) -> None:
     store_tile(prepared_rows(x, spec), seq, h, start, column, tile, spec.K)
+
+
+@triton.jit
+def store_decay_gradient(
+    ddecay: tl.tensor,
+    seq: Sequence,
+    h: tl.tensor,
+    start: tl.tensor,
+    k_block: tl.tensor,
+    by_row: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
+    """From [BK] terms, one for each row of the state in that block."""
+    if spec.channel:
+        channels = k_block * spec.BK + tl.arange(0, spec.BK)
+        tl.store(tile_at(ddecay, seq, h, start, spec.K, spec) + channels, by_row, mask=channels < spec.K)
+    elif spec.gated:
+        tl.store(tile_at(ddecay, seq, h, start, spec.NK, spec) + k_block, tl.sum(by_row))
 
 
 def empty_tile_states(call: Call, heads: int) -> TileStates:

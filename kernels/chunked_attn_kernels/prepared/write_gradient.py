@@ -1,4 +1,4 @@
-"""The other gradients of a prepared tile, from dP and from dN, the gradient of what the tile writes.
+"""With levels, a prepared tile's other gradients, from dP and from dN, the gradient of what it writes.
 
 dscores = (do vᵀ) * Λ        dv = (scores * Λ)ᵀ do + writes dN
 dwrites = v dNᵀ - erases dPᵀ        derases = -writes dP
@@ -32,10 +32,7 @@ from .tiles import load_prepared, prefix_at, store_prepared, tile_state_at
 def _targets(seq: Sequence, start: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """The links that a tile writes into. The sweeps have summed its nodes' gradients into one: link 0."""
     _, hi = block_range(seq, start, spec.SEGMENT)
-    if spec.levels:
-        return tl.where(start + TILE < hi, 1, buckets_written(seq, start, spec))
-    else:
-        return tl.full((), 1, tl.int64)
+    return tl.where(start + TILE < hi, 1, buckets_written(seq, start, spec))
 
 
 @triton.jit
@@ -50,14 +47,13 @@ def _target(
     spec: tl.constexpr,
 ) -> tl.tuple:
     """dN, and which tokens write into it: only the final state's buckets take a part of a tile."""
-    matrix = tile_state_at(dwritten, seq, h, start, spec)
+    _, hi = block_range(seq, start, spec.SEGMENT)
+    bucket = bucket_at(dbuckets, seq, h, hi, link - spec.DEPTH, U, spec)
+    matrix = tl.where(link == 0, tile_state_at(dwritten, seq, h, start, spec), bucket)
     writes = tl.full((TILE,), True, tl.int1)
-    if spec.levels:
-        _, hi = block_range(seq, start, spec.SEGMENT)
-        matrix = tl.where(link == 0, matrix, bucket_at(dbuckets, seq, h, hi, link - spec.DEPTH, U, spec))
-        if spec.final:
-            level = level_between(seq.end - 1, start + tl.arange(0, TILE), spec)
-            writes = tl.where(start + TILE < seq.end, True, level == link - spec.DEPTH)
+    if spec.final:
+        level = level_between(seq.end - 1, start + tl.arange(0, TILE), spec)
+        writes = tl.where(start + TILE < seq.end, True, level == link - spec.DEPTH)
     return matrix, writes[:, None]
 
 
@@ -91,14 +87,13 @@ def write_gradient_kernel(
 
     if role == 0:
         dscores = value_products(v, do, seq, h, start, start, spec, False) * scale
-        if spec.levels:
-            by_level = tl.zeros((TILE, spec.LP), tl.float32)
-            for block in range(spec.NK):
-                by_level += load_tile(dscale_parts, seq, h * spec.NK + block, start, 0, spec.LP, spec.L)
-            by_level = sum_by_level(
-                dscores * load_square(tiles.scores, seq, h, start, spec, False), by_level, spec
-            )
-            store_tile(dlevel_scales, seq, h, start, 0, by_level, spec.L)
+        by_level = tl.zeros((TILE, spec.LP), tl.float32)
+        for block in range(spec.NK):
+            by_level += load_tile(dscale_parts, seq, h * spec.NK + block, start, 0, spec.LP, spec.L)
+        by_level = sum_by_level(
+            dscores * load_square(tiles.scores, seq, h, start, spec, False), by_level, spec
+        )
+        store_tile(dlevel_scales, seq, h, start, 0, by_level, spec.L)
         store_square(
             dtiles.scores, seq, h, start, scaled(dscores, level_scales, seq, h, start, spec, False), spec
         )
@@ -156,7 +151,7 @@ def write_gradient(
     dbuckets: Buckets,
     dtiles: Prepared,
     out: Gradients,
-    dscale_parts: Buffer | None = None,
+    dscale_parts: Buffer,
 ) -> None:
     """Fills the scores, writes and erases of `dtiles`, dv and the level scales' gradient."""
     call.launch(

@@ -22,6 +22,7 @@ from ..prepared.nodes import head_ranges, node_gradients, sweep_nodes
 from ..prepared.prefix_gradient import moved_gradient, prefix_gradient
 from ..prepared.read import prepared_read
 from ..prepared.scan import prepared_scan
+from ..prepared.tile_gradient import tile_gradient
 from ..prepared.tiles import empty_gradient
 from ..prepared.write_gradient import write_gradient
 from ..rowwise.divide import divide
@@ -34,7 +35,7 @@ from .carried import carried, carried_again, empty_carried
 
 
 def keepable(call: Call) -> list[Group]:
-    return [empty_carried(call)]
+    return [empty_carried(call), channel.empty_squares(call) if call.problem.channel else {}]
 
 
 def _prepare(call: Call, x: Inputs) -> Prepared:
@@ -48,9 +49,9 @@ def _prepare(call: Call, x: Inputs) -> Prepared:
 def _prepare_again(call: Call, x: Inputs, out: Gradients) -> tuple[Prepared, Callable[[Prepared], None]]:
     """The tiles, and the launches that fill dq, dk, dg and dbeta from their gradient."""
     if call.problem.channel:
-        tiles, kept = channel.prepare(call, x, for_backward=True)
+        tiles, between = channel.prepare(call, x, for_backward=True)
         return tiles, lambda dtiles: channel_gradient.prepare_gradient(
-            call, x, prepared=tiles, kept=kept, dprepared=dtiles, out=out
+            call, x, prepared=tiles, between=between, dprepared=dtiles, out=out
         )
 
     sums, dg_parts = gate_sums(call, x.g), empty_dg_parts(call)
@@ -99,29 +100,7 @@ def scan_backward(call: Call, x: Inputs, upstream: Upstream, out: Gradients) -> 
         call, dfinal=upstream.dfinal, transitions=transitions, dbuckets=dbuckets, dinitial=out.initial
     )
     dstates = state_gradients(call, x, tiles=tiles, do=do, dbuckets=dbuckets)
-    dtransitions = empty_dtransitions(call)
-    link_gradient(
-        call,
-        x,
-        tiles=tiles,
-        do=do,
-        states=states,
-        dstates=dstates,
-        dtiles=dtiles,
-        dtransitions=dtransitions,
-        heads=range(call.problem.H),
-    )
-    write_gradient(
-        call,
-        x,
-        tiles=tiles,
-        do=do,
-        dtransitions=dtransitions,
-        dwritten=dstates,  # A flat tile writes into the one state that it reads.
-        dbuckets=dbuckets,
-        dtiles=dtiles,
-        out=out,
-    )
+    tile_gradient(call, v=x.v, do=do, tiles=tiles, states=states, dstates=dstates, dtiles=dtiles, dv=out.v)
     finish(dtiles)
 
 
