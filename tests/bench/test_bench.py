@@ -277,7 +277,7 @@ def test_the_sweep_applies_each_candidate_and_names_winners(monkeypatch):
     rows = measured(sweep.Sweep("gated", SMALL._replace(B=1, T=9, G=1, H=1), contenders=contenders))
     assert statuses(rows) == {"timed"}
     assert current_settings() == before
-    assert (2, 7, before.segment_chunks) in seen and 2 in {segment for *_, segment in seen}
+    assert (2, 7, 8) in seen and 2 in {segment for *_, segment in seen}
     today, candidate, _ = (row["kernel_ms"] for row in rows.values())
     assert set(today) - set(candidate) == {kernels[0]}
 

@@ -1,5 +1,6 @@
 """A gate for each channel: gated linear attention, Kimi Delta Attention and their log-linear forms."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
@@ -74,7 +75,10 @@ def test_channels_at_zero_fast_and_infinite_gates_share_a_head(variant, dtype, b
 def test_the_gates_gradient_when_every_channel_is_fast(variant, gate, backend, device):
     call = make_call(variant, device, dtype=torch.bfloat16)
     call["g"] += gate
-    check(call, backend, chunk_size=64)
+    if backend == "torch" and gate < math.log(7e-16):  # There such a decay counts as zero.
+        assert not run(call, cotangents(call), backend=backend)["dg"].any()
+    else:
+        check(call, backend, chunk_size=64)
 
 
 @pytest.mark.parametrize("variant", ["kda", "log_gla"])

@@ -34,17 +34,19 @@ def check_on_all(
 
 
 @uncompiled
-def sliced_batch(
+def mix_slice(
     group: dist.ProcessGroup,
     layer: nn.Module,
     x: Tensor,
     cu_seqlens: Slots | None,
     check: Callable[[], torch.dtype],
+    mix: Callable[[Tensor, Batch], Tensor],
     **unsupported: object,
-) -> Batch:
-    """This rank's slice of a layer's call. Its convolutions and its operator find `batch.slices`.
+) -> Tensor:
+    """A layer's call on this rank's slice. Its convolutions and its operator find `batch.slices`.
 
-    `check` is the layer's own, and returns the dtype of its activations.
+    `check` and `mix` are the layer's own, and `check` returns the dtype of its activations. A compiled `mix`
+    would order or drop its collectives differently on each rank.
     """
 
     def checked() -> Call:
@@ -61,4 +63,4 @@ def sliced_batch(
     slices = agree(group, x, checked)
     batch = Batch(x, cu_seqlens=slices.local_bounds(x.device))
     batch.slices = slices
-    return batch
+    return batch.unpack(mix(batch.pack(x), batch))

@@ -63,13 +63,12 @@ class Layer(Module):
         if context_group is not None:
             unsupported = {"attention_mask": attention_mask, "cache": cache, "slots": slots}
             unsupported["next_cache"] = next_cache
-            batch = context.sliced_batch(
-                context_group, self, x, cu_seqlens, lambda: self._check_slice(x), **unsupported
+            return context.mix_slice(
+                context_group, self, x, cu_seqlens, lambda: self._check_slice(x), self._mix, **unsupported
             )
-        else:
-            self._check_input(x)
-            cache = checked_cache(cache, next_cache, self, x)
-            batch = Batch(x, attention_mask, cu_seqlens, cache is not None, slots, next_cache is not None)
+        self._check_input(x)
+        cache = checked_cache(cache, next_cache, self, x)
+        batch = Batch(x, attention_mask, cu_seqlens, cache is not None, slots, next_cache is not None)
         if cache is None:
             return batch.unpack(self._mix(batch.pack(x), batch))
         spec = self._cache_spec(x.device, x.dtype, cache.max_rewind)

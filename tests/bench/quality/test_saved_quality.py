@@ -9,7 +9,7 @@ from bench.quality import command, models, study, tables
 from bench.quality.presets import PRESETS
 from bench.quality.training import Run
 
-PAIRED = ["sections"]
+PAIRED = ["sections", "mqar"]
 
 
 def saved_report(name):
@@ -53,7 +53,7 @@ def test_twins_are_compared_on_the_seeds_that_both_have():
         for model, scores in means.items()
         for seed, x in enumerate(scores)
     ]
-    assert "| Gated DeltaNet | 59.7 | 47.7 | −12.0 ± 15.0 | 2 of 3 | 0, 1 |" in unpadded(
+    assert "| Gated DeltaNet, width 16 | 59.7 | 47.7 | −12.0 ± 15.0 | 2 of 3 | 0, 1 |" in unpadded(
         tables.markdown(saved)
     )
 
