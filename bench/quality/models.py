@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from chunked_attn import nn
-from chunked_attn.nn._layers.recurrent import to_level_scales
+from chunked_attn._ops import level_scales
 
 from .task import UNSCORED, Examples, Predictor, Task, mean
 
@@ -117,7 +117,7 @@ def level_weights(
     def record(layer: Any, inputs: tuple[Tensor, ...]) -> None:
         projection = layer.in_proj if isinstance(layer, nn.Mamba2) else layer.l_proj
         projected = projection(inputs[0])[..., -layer.L.numel() :]
-        seen.append(to_level_scales(projected, layer.L, layer.level_bias).mean(2).cpu())
+        seen.append(level_scales(projected, layer.L, layer.level_bias, layer.backend).mean(2).cpu())
 
     hooks = [block.get_submodule("mixer").register_forward_pre_hook(record) for block in model.blocks]
     scales, positions = [], []
