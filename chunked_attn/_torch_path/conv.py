@@ -29,7 +29,8 @@ class _Extended:
         self.tokens = x.new_zeros(1, T + (N + 1) * self.gap, D)
         self.tokens[:, self.windows + self.gap] = _rows.keep(self.real, x)
         if history is not None:
-            self.tokens[0, self.history] = history.to(x)
+            # No token reads an empty sequence's history, so a NaN there must not reach the weight's gradient.
+            self.tokens[0, self.history] = _rows.keep(cu_seqlens.diff() > 0, history.to(x))
 
     def tap(self, j: int) -> Tensor:
         """Token j of every window."""

@@ -91,6 +91,18 @@ def test_nan_stays_in_its_packed_sequence(backend, draw, device):
         assert torch.equal(got[0, 7:], want[0, 7:])
 
 
+def test_nan_in_the_history_of_an_empty_sequence_reaches_no_gradient(backend, draw, device):
+    bounds, history = [0, 4, 4, 6], draw(3, 3, 2)
+    history[1] = torch.nan
+    cu_seqlens = torch.tensor(bounds, device=device)
+    compare(
+        lambda *tensors: conv(*tensors, cu_seqlens, "silu", backend),
+        lambda *tensors: convolve(*tensors, bounds),
+        [draw(1, 7, 2), draw(2, 4), draw(2), history],
+        draw(1, 7, 2),
+    )
+
+
 @pytest.mark.parametrize("slots", [None, [3, -1, 0], [-1, -1, -1]])
 def test_convolution_step(slots, backend, draw, device):
     history, x, weight, bias = draw(3 if slots is None else 4, 3, 300), draw(3, 300), draw(300, 4), draw(300)
