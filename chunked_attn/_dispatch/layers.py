@@ -5,7 +5,7 @@ from functools import partial
 from .. import _limits
 from .passes import Pass, Tolerance
 
-PROBE_TOKENS = 300  # more than one program of a backward kernel takes
+PROBE_TOKENS = 300  # more than a backward program takes of a convolution, or of rows wider than 32
 
 _CONV_INPUTS = {"x": "BT", "weight": "", "bias": "", "history": "N", "cu_seqlens": "N"}
 _NORM_INPUTS = {"x": "T", "gate": "T", "weight": ""}

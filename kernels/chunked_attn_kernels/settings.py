@@ -17,7 +17,7 @@ class Settings(NamedTuple):
     segment_chunks: int | None = None  # Chunks in a segment, in place of the plan's choice: 2, 4 or 8.
     max_scan_width: int = 128  # Rows of a flat state that fit in one program's registers; half that in fp32.
     max_head_block: int = 16  # Heads of a group that one program takes, to share q kᵀ or to sum dq and dk.
-    min_programs: int = 256  # In a launch that takes only some of the heads, to hold less memory.
+    min_programs: int = 256  # The least that a launch must have before its heads are split to save memory.
     shared_memory: int | None = None  # Bytes that a program may use, in place of the device's own limit.
     tunings: tuple[tuple[str, Tuning], ...] = ()  # By kernel name, in place of its launcher's choice.
 

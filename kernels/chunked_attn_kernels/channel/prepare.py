@@ -192,7 +192,8 @@ def empty_squares(call: Call) -> Group:
 
 
 def prepare(call: Call, x: Inputs, *, for_backward: bool) -> tuple[Prepared, Intermediates]:
-    """The second result is of use only `for_backward`. Without, its buffers lie where the results will."""
+    """The second result is of use only `for_backward`. In a forward pass, those of its buffers that are not
+    kept share memory with the first result, which overwrites them."""
     problem, prepared, kept = call.problem, empty_prepared(call), "pairs" in call.kept
     squares = call.kept if kept else empty_squares(call) if for_backward else {"pairs": prepared.scores}
     if not problem.delta:

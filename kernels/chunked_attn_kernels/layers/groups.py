@@ -25,7 +25,7 @@ class Strided(NamedTuple):
 class Block(NamedTuple):
     BM: int
     BD: int
-    stages: int  # Of a backward program's loop.
+    stages: int  # The depth of the pipeline in the norm's backward loop.
 
 
 class Tile(NamedTuple):

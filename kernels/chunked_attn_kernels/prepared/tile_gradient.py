@@ -5,7 +5,7 @@
     dscores = do vᵀ        dv = scoresᵀ do + de        derases = -de Sᵀ
     dqueries = do Sᵀ       dwrites = e Xᵀ              ddecay = the row sums of S * X
 
-A tile has programs for each of the last two lines. They run side by side, so S and X come from memory once.
+Each row of gradients has its own programs. They run side by side, so S and X come from memory once.
 """
 
 import triton
