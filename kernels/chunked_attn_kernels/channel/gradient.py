@@ -36,16 +36,23 @@ def _load(
 
 
 @triton.jit
-def _load_weights(dpairs: tl.tensor, spec: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tuple:
-    """For each span [STRIPS, run, STRIP]: each token's row, or column, in the other half of its run."""
+def _load_weights(
+    dpairs: tl.tensor, SPAN: tl.constexpr, spec: tl.constexpr, TRANSPOSED: tl.constexpr
+) -> tl.tensor:
+    """[STRIPS, run, STRIP]: each token's row, or column, in the other half of its run."""
+    other, token = tokens(1, max(STRIP, 2 << SPAN)), tokens(2)
+    row, column = dpairs + (token * TILE + other), dpairs + (other * TILE + token)
+    weights = tl.load(column if TRANSPOSED else row)
+    if not spec.delta:  # The pairs were symmetric, and only the lower triangle has their gradient.
+        weights = tl.where(token > other, weights, tl.load(column))
+    return tl.where((token >> SPAN) ^ 1 == other >> SPAN, weights, 0.0).to(weights.dtype)
+
+
+@triton.jit
+def _weights_by_span(dpairs: tl.tensor, spec: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tuple:
     by_span: tl.tuple = ()
     for span in tl.static_range(LOG_TILE):
-        other, token = tokens(1, max(STRIP, 2 << span)), tokens(2)
-        row, column = dpairs + (token * TILE + other), dpairs + (other * TILE + token)
-        weights = tl.load(column if TRANSPOSED else row)
-        if not spec.delta:  # The pairs were symmetric, and only the lower triangle has their gradient.
-            weights = tl.where(token > other, weights, tl.load(column))
-        by_span += (tl.where((token >> span) ^ 1 == other >> span, weights, 0.0).to(weights.dtype),)
+        by_span += (_load_weights(dpairs, span, spec, TRANSPOSED),)
     return by_span
 
 
@@ -88,7 +95,8 @@ def channel_gradient_kernel(
     group = group_of(h, spec)
     dpairs = tile_at(dprepared.scores, seq, h, start, TILE * TILE, spec)
     ddiagonal = tl.load(dpairs + tokens(2) * (TILE + 1)).to(tl.float32)
-    by_row, by_column = _load_weights(dpairs, spec, False), _load_weights(dpairs, spec, True)
+    if not spec.fp32_operands:  # In fp32 they would not all fit into every GPU's shared memory.
+        by_row, by_column = _weights_by_span(dpairs, spec, False), _weights_by_span(dpairs, spec, True)
     if spec.qk_l2norm:
         units = tile_at(tile_units, seq, h, start, 2 * TILE, spec)
         query_unit, key_unit = tl.load(units + tokens(2)), tl.load(units + TILE + tokens(2))
@@ -123,12 +131,14 @@ def channel_gradient_kernel(
         for span in tl.static_range(LOG_TILE - 1, -1, -1):
             factors, newer = decays(gates, span, True), is_newer(2, span)
             mixed = tl.where(newer, query, key)
-            dmixed = factors * _weighted((key if spec.delta else mixed) * factors, by_row[span], spec)
+            weights = _load_weights(dpairs, span, spec, False) if spec.fp32_operands else by_row[span]
+            dmixed = factors * _weighted((key if spec.delta else mixed) * factors, weights, spec)
             dq = tl.where(newer, dq + dmixed, dq)
             dk = tl.where(newer, dk, dk + dmixed)
             dlog = mixed * dmixed
             if spec.delta:
-                dkey = factors * _weighted(mixed * factors, by_column[span], spec)
+                weights = _load_weights(dpairs, span, spec, True) if spec.fp32_operands else by_column[span]
+                dkey = factors * _weighted(mixed * factors, weights, spec)
                 dk += dkey
                 dlog += key * dkey
             dg, dsums = add_gate_gradient(dg, dsums, dlog, span, spec)

@@ -129,12 +129,20 @@ def retreat_prepared(
     spec: tl.constexpr,
 ) -> tl.tensor:
     """A link's gradient before a tile, from that after it and `dread` [SV, TILE], that of queries · link."""
-    queries = load_prepared(tiles.queries, seq, h, start, 0, spec.KP, spec)
+    # 16-bit tiles are asked for together. Of fp32 ones, not every GPU's shared memory holds more than one.
+    if not spec.fp32_operands:
+        queries = load_prepared(tiles.queries, seq, h, start, 0, spec.KP, spec)
     before = decay_state(gradient, tiles.decay, seq, h, start, spec)
     if spec.delta:
         writes = load_prepared(tiles.writes, seq, h, start, 0, spec.KP, spec)
-        erases = load_prepared(tiles.erases, seq, h, start, 0, spec.KP, spec)
-        before = dot(-dot(gradient, tl.trans(writes), None, spec), erases, before, spec)
+        if not spec.fp32_operands:
+            erases = load_prepared(tiles.erases, seq, h, start, 0, spec.KP, spec)
+        derrors = dot(gradient, tl.trans(writes), None, spec)
+        if spec.fp32_operands:
+            erases = load_prepared(tiles.erases, seq, h, start, 0, spec.KP, spec)
+        before = dot(-derrors, erases, before, spec)
+    if spec.fp32_operands:
+        queries = load_prepared(tiles.queries, seq, h, start, 0, spec.KP, spec)
     return dot(dread, queries, before, spec)
 
 
