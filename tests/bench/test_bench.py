@@ -297,6 +297,18 @@ def test_the_docs_compare_with_transformers_as_the_saved_run_does():
         assert f"| {ours['ms']:,.0f} | {theirs['ms']:,.0f} | {theirs['ratio']:.2f} |" in page
 
 
+def test_the_docs_give_the_hosts_time_of_the_saved_run():
+    page = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
+    rows = worker.load(ROOT / "bench" / "results" / "host.json")["rows"]
+    saved = {(row["case"].split("/")[1], row["mode"], row["contender"]): row.get("ms") for row in rows}
+    for variant in ("linear", "gated", "gated_delta", "gla", "kda"):
+        cells = [
+            " / ".join(f"{1000 * saved[variant, mode, side]:.0f}" for side in ("triton", "fla"))
+            for mode in ("forward", "training", "decode")
+        ]
+        assert f"| `{variant}` | {' | '.join(cells)} |" in page
+
+
 def test_the_saved_results_can_be_shown():
     saved = worker.load(ROOT / "bench" / "results" / "cpu.json")
     assert report.by_case(saved["rows"]).count("contender") == len(saved["cases"])
