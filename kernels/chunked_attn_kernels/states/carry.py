@@ -281,7 +281,7 @@ def carry(
     call.launch(
         carry_kernel,
         call.N * call.problem.H * slicing["SLICES"],
-        _tuning(call, stages=3),
+        _tuning(call, stages=2 if call.problem.levels else 3),  # Levels make programs enough to run in pairs.
         initial=initial,
         totals=totals,
         sums=sums,
