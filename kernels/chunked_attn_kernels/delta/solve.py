@@ -110,7 +110,7 @@ def solve_kernel(
 
     overlaps = key_products(k, group, start, k, group, start, seq, spec)
     overlaps = decayed(overlaps * key_unit[:, None] * key_score[None, :], sums, seq, h, start, spec, False)
-    if prepared is not None:
+    if spec.prepared:
         scores = key_products(q, group, start, k, group, start, seq, spec)
         scores = decayed(scores * query_unit[:, None] * key_score[None, :], sums, seq, h, start, spec, False)
         scores = as_operand(scores, spec)
@@ -128,7 +128,7 @@ def solve_kernel(
     if solved.inverse is not None:
         store_square(solved.inverse, seq, h, start, inverse, spec)
 
-    if prepared is not None:
+    if spec.prepared:
         scores = dot(scores, inverse, None, spec)
         store_square(prepared.scores, seq, h, start, scores, spec)
         removed = as_operand(scores * -key_read[None, :], spec)

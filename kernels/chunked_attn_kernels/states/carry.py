@@ -250,8 +250,9 @@ def _slicing(call: Call) -> dict[str, int]:
     low = 0 if problem.initial or problem.final else tiling.UPPER
     levels = power_of_2(problem.L - low)
     if problem.delta or tiling.prepared:
-        # The tensor cores take 64 vectors at a time. Other arithmetic gains more from more programs.
-        vectors = 64 if problem.delta and not problem.fp32_operands else 16
+        # Hopper's products take 64 vectors at a time. Calls in fp32 gain more from more programs.
+        sixteen_bit = not problem.fp32_operands or problem.precision == "tf32x3"
+        vectors = 64 if problem.delta and sixteen_bit else 16
         size = max(1, vectors // levels)
         slices = cdiv(tiling.VP, size)
     else:
