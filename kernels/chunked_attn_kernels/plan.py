@@ -157,7 +157,8 @@ def _tiling(problem: Problem, route: Route, chunk_size: int, settings: Settings)
     prepared = route in (Route.PREPARED_SCAN, Route.PREPARED_TREE)
     sweeps = prepared or route is Route.DELTA_SCAN
     BV = _block_width(VS, fp32) if sweeps else 64
-    SV = 64 if not fp32 or K <= 64 else 32 if K <= 128 else 16
+    wide_sweep_keys = 128 if problem.precision == "split" else 64  # Split products have 16-bit operands.
+    SV = 64 if not fp32 or wide_sweep_keys >= K else 32 if K <= 128 else 16
     NK = cdiv(K, BK)
     largest_block = 1 if problem.channel else settings.max_head_block  # Such heads have nothing to share.
     HB = max(size for size in range(1, largest_block + 1) if problem.H // problem.G % size == 0)

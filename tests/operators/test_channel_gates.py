@@ -133,9 +133,10 @@ def test_options(variant, options, backend, device):
     check(make_call(variant, device, **options), backend, chunk_size=64)
 
 
-def test_normalized_values_with_a_large_mean(backend, device):
+@pytest.mark.parametrize("sizes", [{}, {"K": 100, "V": 70}], ids=["narrow", "wide"])
+def test_normalized_values_with_a_large_mean(sizes, backend, device):
     """dq and dg are then small differences of large sums."""
-    call = make_call("gla", device, T=140, normalize=True, dtype=torch.bfloat16)
+    call = make_call("gla", device, T=140, normalize=True, dtype=torch.bfloat16, **sizes)
     call["v"] += 5
     check(call, backend)
 
